@@ -20,6 +20,7 @@ test-gpu:
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 # One of them: make bench ONLY=scale ARGS=--help

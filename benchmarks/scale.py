@@ -12,7 +12,7 @@ from statistics import median
 
 import psutil
 
-from batchgang_runtime.processes.limits import allow_open_files
+from batchgang_runtime.system.processes.limits import allow_open_files
 from results import judge, machine, spread
 from simulated_nodes import PROCS, SimulatedNode, until_started
 from support.gang import NO_CHECK, NOTHING, Gang, exit_codes

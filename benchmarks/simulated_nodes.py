@@ -4,13 +4,13 @@ import asyncio
 import time
 from dataclasses import replace
 
-from batchgang_runtime.identify.interfaces import LOOPBACK
-from batchgang_runtime.join import messages
-from batchgang_runtime.join.dialer import dial
-from batchgang_runtime.join.link import Link
-from batchgang_runtime.join.messages import Exited, Hello
-from batchgang_runtime.options import JobOptions
-from batchgang_runtime.transfer.protocol import Prepared
+from batchgang_runtime.model.options import JobOptions
+from batchgang_runtime.protocol import control
+from batchgang_runtime.protocol.control import Exited, Hello
+from batchgang_runtime.protocol.files import Prepared
+from batchgang_runtime.system.network.dialer import dial
+from batchgang_runtime.system.network.interfaces import LOOPBACK
+from batchgang_runtime.system.network.link import Link
 
 PROCS = 8
 _FRAME = '  File "train.py", line 41, in step\n    loss = model(batch).loss\n'
@@ -24,7 +24,7 @@ class SimulatedNode:
     def __init__(self, node: int, nodes: int) -> None:
         timeouts = JobOptions.node_timeout, JobOptions.grace
         who = ("job-1", 1, "", node, nodes, 0)
-        self._hello = Hello(messages.PROTOCOL, *who, PROCS, False, 0, "", *timeouts)
+        self._hello = Hello(control.PROTOCOL, *who, PROCS, False, 0, "", *timeouts)
         self._running = set(range(PROCS))
         self._link: Link
         self.joined_at = self.started_at = self.finished_at = 0.0
@@ -35,12 +35,12 @@ class SimulatedNode:
         link.send(Prepared())
         while not self.finished_at:
             match await link.receive():
-                case messages.Start():
+                case control.Start():
                     self.started_at = time.monotonic()
-                case messages.Stop():
+                case control.Stop():
                     self._end(_STOPPED, PROCS)
-                    link.send(messages.Stopped())
-                case messages.Finish():
+                    link.send(control.Stopped())
+                case control.Finish():
                     self.finished_at = time.monotonic()
         link.close()
 

@@ -22,9 +22,9 @@ from statistics import median
 
 import psutil
 
-from batchgang_runtime.identify.batch import Identity, batch_variables
-from batchgang_runtime.identify.interfaces import LOOPBACK
-from batchgang_runtime.join.ports import claim_port
+from batchgang_runtime.model.batch import Identity, batch_variables
+from batchgang_runtime.system.network.interfaces import LOOPBACK
+from batchgang_runtime.system.network.ports import claim_port
 from results import judge, machine, spread
 
 BIN = Path(sys.executable).parent

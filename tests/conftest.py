@@ -6,6 +6,8 @@ from hypothesis import settings
 from support.gang import Gang
 from support.network import Network, namespaces_work
 
+pytest_plugins = ["fake_aws.fixtures"]
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
 

@@ -26,10 +26,10 @@ from batchgang.watch import api
 from batchgang.watch.api import StillRunningError
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.logs.lines import LogLine
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.options import OPTIONS, JobOptions
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Outcome
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import OPTIONS, JobOptions
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Outcome
 
 __all__ = [
     "AwsError",

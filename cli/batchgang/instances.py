@@ -9,7 +9,7 @@ from rich.table import Table
 from batchgang_infra.catalog import InstanceType, catalog
 from batchgang_infra.config.explain import did_you_mean, nearest
 from batchgang_infra.config.load import config_path, load_config
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 
 def show_instances(prefix: str, as_json: bool) -> None:

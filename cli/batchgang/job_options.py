@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import typer
 
-from batchgang_runtime.options import OPTIONS, Option
+from batchgang_runtime.model.options import OPTIONS, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

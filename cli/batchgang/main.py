@@ -13,8 +13,8 @@ from batchgang.job_options import with_job_options
 from batchgang.reports.commands import bench, compare
 from batchgang.submit.command import submit
 from batchgang.watch.commands import register as register_watch_commands
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.options import MOST_NODES
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import MOST_NODES
 
 app = typer.Typer(
     help="Multi-node PyTorch training for AWS Batch.",
@@ -131,7 +131,7 @@ def main() -> None:
     try:
         app(prog_name="batchgang")
     except ConfigError as error:
-        from batchgang_runtime.verdict.verdict import EXIT_MISCONFIGURED
+        from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
 
         typer.echo(error.full_text, err=True)
         sys.exit(EXIT_MISCONFIGURED)

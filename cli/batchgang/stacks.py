@@ -10,9 +10,9 @@ from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.fetch import load_job
 from batchgang.watch.jobs.record import Job
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.hangs.protocol import ANSWER_KEY, REQUEST_KEY
-from batchgang_runtime.transfer.job_file import JobPlace
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.job_file import JobPlace
+from batchgang_runtime.protocol.hangs import ANSWER_KEY, REQUEST_KEY
 
 WAIT_S = 90.0
 _POLL_S = 1.0

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from batchgang_infra.config.load import load_config
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.verdict.verdict import EXIT_MISCONFIGURED
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
 
 
 def feature_flags() -> dict[str, Any]:

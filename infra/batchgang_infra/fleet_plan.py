@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from batchgang_infra.catalog import InstanceType, exposes_iommu
 from batchgang_infra.config.schema import ClusterConfig, FleetConfig
 from batchgang_infra.names import HOST_SYS_PATH
-from batchgang_runtime.identify import fleet as facts
-from batchgang_runtime.options import VARIABLES
+from batchgang_runtime.model import fleet as facts
+from batchgang_runtime.model.options import VARIABLES
 
 _DEVICES = "/dev/infiniband"
 _KERNEL_ARGUMENTS = {

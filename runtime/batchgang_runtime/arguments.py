@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from batchgang_runtime.bench.options import BENCH_OPTIONS
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.options import OPTIONS
+from batchgang_runtime.model.bench_options import BENCH_OPTIONS
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import OPTIONS
 
 
 class _Parser(argparse.ArgumentParser):

@@ -15,13 +15,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.identify.batch import from_metaflow
-from batchgang_runtime.options import OPTIONS, read_value
-from batchgang_runtime.phrases import describe_exit
-from batchgang_runtime.processes.signals import stop_signals_held
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Outcome, bad_node, render
+from batchgang_runtime.model.batch import from_metaflow
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import OPTIONS, read_value
+from batchgang_runtime.model.phrases import describe_exit
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Outcome, bad_node, render
+from batchgang_runtime.system.processes.signals import stop_signals_held
 
 __all__ = ["ConfigError", "JobFailedError", "launch"]
 

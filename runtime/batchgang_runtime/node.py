@@ -6,34 +6,34 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from batchgang_runtime.agent.agent import Agent
+from batchgang_runtime.agent.launcher_scan import looking_out
 from batchgang_runtime.arguments import parse_arguments, require_command
-from batchgang_runtime.bench.options import bench_wanted
-from batchgang_runtime.frameworks.launchers.launcher import Surroundings
-from batchgang_runtime.frameworks.launchers.lookout import looking_out
-from batchgang_runtime.frameworks.launchers.recognise import options_for
-from batchgang_runtime.handoff.node_job import NodeJob
-from batchgang_runtime.identify import batch
-from batchgang_runtime.identify.batch import Identity
-from batchgang_runtime.identify.fleet import read_fleet
-from batchgang_runtime.identify.gpus import Gpus, find_gpus
-from batchgang_runtime.join.dialer import UnreachableError, dial
-from batchgang_runtime.join.link import Link
-from batchgang_runtime.join.messages import PROTOCOL, Hello
-from batchgang_runtime.options import (
+from batchgang_runtime.coordinator.coordinator import Coordinator
+from batchgang_runtime.diagnosis import verdicts
+from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.launchers.recognise import options_for
+from batchgang_runtime.model import batch
+from batchgang_runtime.model.batch import Identity
+from batchgang_runtime.model.bench_options import bench_wanted
+from batchgang_runtime.model.fleet import read_fleet
+from batchgang_runtime.model.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.options import (
     DEFAULT_PORT,
     JobOptions,
     read_value,
     report_option,
     resolve_options,
 )
-from batchgang_runtime.output.tags import child_tag
-from batchgang_runtime.program import Program, run_program
-from batchgang_runtime.supervise.agent import Agent
-from batchgang_runtime.supervise.coordinator import Coordinator
-from batchgang_runtime.transfer.job_file import JOB_URL, JobPlace
-from batchgang_runtime.verdict import node_verdicts
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Verdict
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.tags import child_tag
+from batchgang_runtime.model.verdict import Verdict
+from batchgang_runtime.protocol.control import PROTOCOL, Hello
+from batchgang_runtime.system.gpus import Gpus, find_gpus
+from batchgang_runtime.system.network.dialer import UnreachableError, dial
+from batchgang_runtime.system.network.link import Link
+from batchgang_runtime.system.program import Program, run_program
 
 
 def run_node(argv: Sequence[str], environ: Mapping[str, str], *, has_caller: bool = False) -> int:
@@ -95,7 +95,7 @@ async def _follow(job: NodeJob, identity: Identity, program: Program) -> Report:
         link = await program.signals.unless_stopped(dialling)
     except UnreachableError as why:
         return Report(
-            node_verdicts.main_unreachable(identity.main_node, address, port, timeout_s, str(why))
+            verdicts.main_unreachable(identity.main_node, address, port, timeout_s, str(why))
         )
     program.console.say(f"joined the main node (node {identity.main_node}) at {address}:{port}")
     verdict = await _serve(job, link, program)

@@ -11,7 +11,7 @@ from sample_configs import ROOT, STARTER, STARTER_TEXT, config, fleet, tomllib
 
 from batchgang_infra.config.load import load_config, parse_config
 from batchgang_infra.config.schema import ClusterConfig
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 REFERENCE = ROOT / "docs/config.md"
 WINDOWS_TEXT = STARTER_TEXT.replace("\n", "\r\n")

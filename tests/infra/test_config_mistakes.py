@@ -29,7 +29,7 @@ from sample_configs import (
 
 from batchgang_infra.config.load import parse_config
 from batchgang_infra.fleet_plan import plan_fleets
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 
 def with_fleet(*args, **keys):

@@ -9,7 +9,7 @@ from sample_configs import OWN, ROOT, STARTER
 from synthesis import Fleet, Template, load_cdk, needs_cdk, new_app, synthesize
 
 from batchgang_infra.config.load import parse_config
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 pytestmark = needs_cdk
 

@@ -42,7 +42,7 @@ def nvmlDeviceGetNvLinkState(gpu, link): return int(link < ask(gpu, "links"))
 _PATCH = """
 import pathlib
 sys.path.insert(0, {folder!r})
-from batchgang_runtime.check.host import device, facts
+from batchgang_runtime.workers.check import device, facts
 def open_device(backend, index):
     pathlib.Path(os.environ["NCCL_DEBUG_FILE"]).write_text({log!r})
     exec({on_open!r})

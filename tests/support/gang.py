@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from batchgang_runtime.join.ports import claim_port
+from batchgang_runtime.system.network.ports import claim_port
 
 BIN = Path(sys.executable).parent
 SCRIPTS = Path(__file__).parents[1] / "scripts"

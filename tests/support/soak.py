@@ -9,7 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from batchgang_runtime.identify.layout import Layout
+from batchgang_runtime.model.layout import Layout
 from support.gang import NO_CHECK, exit_codes, script, wait_until
 
 RANK_FAULTS = {"raise": 1, "exit": 7, "SIGKILL": 137, "SIGSEGV": 139, "leave": 1}

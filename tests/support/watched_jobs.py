@@ -5,8 +5,8 @@ import uuid
 
 from batchgang.aws.identity import USER_TAG, name_in_arn
 from batchgang.watch.jobs.record import Job
-from batchgang_runtime.transfer.job_file import JOB_URL, JobPlace
-from batchgang_runtime.verdict.report import Report
+from batchgang_runtime.model.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.report import Report
 
 PLACE = JobPlace("bucket", "jobs/one/")
 

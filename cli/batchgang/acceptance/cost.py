@@ -5,7 +5,7 @@ import sys
 from batchgang.acceptance.steps import JOB_TIMEOUT_S, START_LIMIT_S, STEPS, Gang
 from batchgang.submit.plan import describe_gang
 from batchgang.watch.explain.words import dollars, duration
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 STOP_LIMIT_S = 300  # from Batch's SIGTERM until it lists the job as ended
 

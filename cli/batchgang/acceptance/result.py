@@ -10,8 +10,8 @@ from datetime import date
 from typing import Any
 
 from batchgang.acceptance.steps import STEPS, Claims, Evidence, Gang, Step
-from batchgang_runtime.bench.table import GANG, NETWORK, NODE
-from batchgang_runtime.check.summary import FAILED, PASSED, UNPROVED, CheckSummary
+from batchgang_runtime.model.bench import GANG, NETWORK, NODE
+from batchgang_runtime.model.check_summary import FAILED, PASSED, UNPROVED, CheckSummary
 
 VERSION = 1
 NOT_RUN = "not run"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from batchgang.aws.cluster import FleetInfo
 from batchgang.watch.jobs.record import Job
-from batchgang_runtime.check.summary import PASSED
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Culprit, Outcome, Verdict
+from batchgang_runtime.model.check_summary import PASSED
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict
 
 START_LIMIT_S = 1800  # for EC2 to find the instances, and the main node to pull the image
 JOB_TIMEOUT_S = 1800  # the other nodes' pulls count toward it

@@ -14,7 +14,7 @@ from batchgang.aws.session import Aws
 from batchgang_infra.config.load import FILE_NAME, config_path, load_config
 from batchgang_infra.config.schema import ClusterConfig
 from batchgang_infra.names import CLUSTER_VARIABLE, DESCRIPTION_VERSION, Names
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 _PARAMETERS_PER_CALL = 10
 

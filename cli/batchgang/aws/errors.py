@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from botocore import exceptions as boto
 
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.phrases import shorten
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.phrases import shorten
 
 BotoError = boto.BotoCoreError | boto.ClientError
 BOTO_ERRORS = (boto.BotoCoreError, boto.ClientError)

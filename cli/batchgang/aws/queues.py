@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from batchgang.aws.cluster import FleetInfo
 from batchgang.aws.session import Aws
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.phrases import count
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.phrases import count
 
 if TYPE_CHECKING:
     from mypy_boto3_batch.type_defs import (

@@ -11,7 +11,7 @@ from botocore.config import Config
 from botocore.credentials import Credentials
 from botocore.exceptions import ClientError, NoCredentialsError
 
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 if TYPE_CHECKING:
     from mypy_boto3_batch import BatchClient

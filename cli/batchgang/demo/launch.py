@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from batchgang.local.run import run_local
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 
 def run_demo(nodes: int, steps: int, flags: Mapping[str, Any], environ: Mapping[str, str]) -> int:

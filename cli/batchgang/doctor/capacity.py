@@ -12,7 +12,7 @@ from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
 from batchgang.doctor.finding import Finding, ok, problem, unknown, warning
 from batchgang.doctor.needs import Needs
-from batchgang_runtime.phrases import count
+from batchgang_runtime.model.phrases import count
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2.type_defs import CapacityReservationTypeDef

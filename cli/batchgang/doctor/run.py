@@ -16,8 +16,8 @@ from batchgang.aws.session import Aws
 from batchgang.doctor import capacity, deployment, network
 from batchgang.doctor.finding import Finding, Status, ok, problem, unknown, warning
 from batchgang.doctor.needs import Needs, fleet_needs
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.phrases import count
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.phrases import count
 
 # Each gives None where it does not apply, such as to what the deploy has yet to make.
 _FLEET_CHECKS: dict[str, Callable[[Aws, Needs], Finding | None]] = {

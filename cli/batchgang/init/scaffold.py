@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from batchgang_infra.config.load import FILE_NAME
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _STARTER = "train.py"

@@ -12,17 +12,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from batchgang.local.plan import MAIN_NODE
-from batchgang_runtime.hangs.stack_requests import SIGNALS, on_stack_signals
-from batchgang_runtime.output.console import STDERR, STDOUT
-from batchgang_runtime.output.lines import MAX_LINE_BYTES
-from batchgang_runtime.output.relay import Relay
-from batchgang_runtime.output.tags import MAIN, without_routine_lines
-from batchgang_runtime.output.writer import DROPPED
-from batchgang_runtime.processes.limits import allow_open_files
-from batchgang_runtime.processes.signals import stop_signals_held
-from batchgang_runtime.processes.table import send_signal
-from batchgang_runtime.program import Program
-from batchgang_runtime.recovery.checkpoints import NOT_KEPT
+from batchgang_runtime.coordinator.checkpoints import NOT_KEPT
+from batchgang_runtime.model.tags import MAIN, without_routine_lines
+from batchgang_runtime.system.output.console import STDERR, STDOUT
+from batchgang_runtime.system.output.lines import MAX_LINE_BYTES
+from batchgang_runtime.system.output.relay import Relay
+from batchgang_runtime.system.output.writer import DROPPED
+from batchgang_runtime.system.processes.limits import allow_open_files
+from batchgang_runtime.system.processes.signals import SIGNALS, on_stack_signals, stop_signals_held
+from batchgang_runtime.system.processes.table import send_signal
+from batchgang_runtime.system.program import Program
 
 # A node's longest line: every byte escaped, and a tag.
 _LINE_LIMIT = 4 * MAX_LINE_BYTES + 100

@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.frameworks.launchers.launcher import Surroundings
-from batchgang_runtime.frameworks.launchers.recognise import options_for
-from batchgang_runtime.identify import batch
-from batchgang_runtime.identify.batch import Identity
-from batchgang_runtime.identify.gpus import VISIBLE_DEVICES, Gpus
-from batchgang_runtime.identify.interfaces import LOOPBACK
-from batchgang_runtime.options import OPTIONS, JobOptions
-from batchgang_runtime.output.console import WAIT_FOR_READER
-from batchgang_runtime.phrases import count
+from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.launchers.recognise import options_for
+from batchgang_runtime.model import batch
+from batchgang_runtime.model.batch import Identity
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import OPTIONS, JobOptions
+from batchgang_runtime.model.phrases import count
+from batchgang_runtime.model.variables import VISIBLE_DEVICES
+from batchgang_runtime.system.gpus import Gpus
+from batchgang_runtime.system.network.interfaces import LOOPBACK
+from batchgang_runtime.system.output.console import WAIT_FOR_READER
 
 MAIN_NODE = 0
 

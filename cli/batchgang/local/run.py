@@ -12,16 +12,16 @@ from typing import Any
 from batchgang.local.nodes import LocalNodes, node_program
 from batchgang.local.plan import MAIN_NODE, local_options, node_environments, share_gpus
 from batchgang_runtime.arguments import require_command
-from batchgang_runtime.bench.options import bench_wanted
-from batchgang_runtime.frameworks.launchers.launcher import Surroundings
-from batchgang_runtime.identify.batch import new_job_id
-from batchgang_runtime.identify.gpus import find_gpus
-from batchgang_runtime.join.ports import claim_port
-from batchgang_runtime.options import option_flags, report_option, resolve_options
-from batchgang_runtime.phrases import count, describe_exit
-from batchgang_runtime.program import Program, run_program
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Verdict, bad_node
+from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.model.batch import new_job_id
+from batchgang_runtime.model.bench_options import bench_wanted
+from batchgang_runtime.model.options import option_flags, report_option, resolve_options
+from batchgang_runtime.model.phrases import count, describe_exit
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Verdict, bad_node
+from batchgang_runtime.system.gpus import find_gpus
+from batchgang_runtime.system.network.ports import claim_port
+from batchgang_runtime.system.program import Program, run_program
 
 
 def run_local(

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from batchgang.reports.files import check_writable, read_report, write_page
-from batchgang_runtime.bench.options import BENCH, BENCH_OPTIONS, resolve_bench
-from batchgang_runtime.options import report_option
+from batchgang_runtime.model.bench_options import BENCH, BENCH_OPTIONS, resolve_bench
+from batchgang_runtime.model.options import report_option
 
 _FLEET_TIMEOUT_S = 2 * 3600  # so that a forgotten test cannot bill for days
 

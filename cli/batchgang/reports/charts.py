@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from batchgang_runtime.check.judge.pairing import PairRate
-from batchgang_runtime.phrases import gb_s, size
+from batchgang_runtime.model.check_summary import PairRate
+from batchgang_runtime.model.phrases import gb_s, size
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

@@ -8,9 +8,9 @@ import typer
 
 from batchgang.aws.cli_options import ClusterOption, JsonOption, RegionOption
 from batchgang.job_options import with_options
-from batchgang_runtime.bench.options import BENCH_OPTIONS
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.options import MOST_NODES, OPTIONS
+from batchgang_runtime.model.bench_options import BENCH_OPTIONS
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import MOST_NODES, OPTIONS
 
 _FOR_A_BENCH = ("procs", "min_bandwidth", "join_timeout", "node_timeout", "port", "report")
 _JOB_OPTIONS = [each for each in OPTIONS if each.name in _FOR_A_BENCH or "check" in each.name]

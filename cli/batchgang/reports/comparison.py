@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.phrases import count, size
-from batchgang_runtime.verdict.report import Report
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.phrases import count, size
+from batchgang_runtime.model.report import Report
 
 HEADINGS = ("scope", "collective", "size", "before (GB/s)", "after (GB/s)", "change")
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from batchgang.reports.page import render_page
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.verdict.report import VERSION, Report
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.report import VERSION, Report
 
 _ADVICE = "Name a file that --report or --json wrote."
 

@@ -6,12 +6,12 @@ from importlib.resources import files
 
 from batchgang.reports import comparison
 from batchgang.reports.charts import COLOURS, Curve, bandwidth_chart, heat_map, nodes_to_map
-from batchgang_runtime.bench import table
-from batchgang_runtime.bench.formulas import COLLECTIVES
-from batchgang_runtime.check.summary import CheckSummary
-from batchgang_runtime.phrases import gb_s
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Outcome
+from batchgang_runtime.model import bench
+from batchgang_runtime.model.bench import COLLECTIVES, GANG, NODE
+from batchgang_runtime.model.check_summary import CheckSummary
+from batchgang_runtime.model.phrases import gb_s
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Outcome
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
@@ -41,7 +41,7 @@ def render_page(report: Report, earlier: Report | None = None) -> str:
         rows = (each.cells for each in comparison.changes(earlier, report))
         parts.append(_table(comparison.HEADINGS, rows))
     if report.bench and report.bench.rows:
-        figures = _tag("pre", "\n".join(table.render_table(report.bench)))
+        figures = _tag("pre", "\n".join(bench.render_table(report.bench)))
         parts.append(f"<details><summary>Every figure</summary>{figures}</details>")
     return "\n".join([*parts, "</html>\n"])
 
@@ -77,8 +77,8 @@ def _charts(report: Report, check: CheckSummary, earlier: Report | None) -> Iter
         title = bench.describe(scope)
         curves = [*_curves(earlier, scope, True), *_curves(report, scope, False)]
         yield _tag("h2", title[0].upper() + title[1:])
-        yield bandwidth_chart(curves, marks if scope != table.NODE and bench.nodes > 1 else {})
-        if scope == table.GANG and bench.nodes > 1 and bench.procs > 1:
+        yield bandwidth_chart(curves, marks if scope != NODE and bench.nodes > 1 else {})
+        if scope == GANG and bench.nodes > 1 and bench.procs > 1:
             why = "Part of this traffic stays inside the nodes, so it can exceed the line rate."
             yield _tag("p", why, "faint")
         if any(each.is_earlier for each in curves):

@@ -10,7 +10,7 @@ from typing import IO, BinaryIO, cast
 
 from batchgang.submit.folder import Entry, Listing, unreadable
 from batchgang_infra.names import CODE_PREFIX
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 _MTIME = 946_684_800  # the year 2000: a wheel cannot be built from files older than 1980
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 _UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 _NUMBER = r"\d{1,12}(?:\.\d{1,6})?"

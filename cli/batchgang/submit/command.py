@@ -8,8 +8,8 @@ import typer
 
 from batchgang.aws.cli_options import ClusterOption, RegionOption
 from batchgang.job_options import with_job_options
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.options import report_option
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import report_option
 
 
 def _option(flag: str, metavar: str | None, about: str) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from batchgang.submit.ignore import OWN_FILE, IgnoreRules, Reason
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 MAX_BYTES = 500_000_000
 MAX_ENTRIES = 100_000

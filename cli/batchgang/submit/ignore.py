@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from batchgang_runtime.handoff.folders import RUNS
+from batchgang_runtime.model.variables import RUNS
 
 OWN_FILE = ".batchgangignore"
 _GIT_FILE = ".gitignore"

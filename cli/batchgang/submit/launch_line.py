@@ -14,14 +14,14 @@ from pathlib import Path
 from batchgang.submit.folder import Listing
 from batchgang.submit.notices import Notices
 from batchgang.submit.spec import JobSpec
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.frameworks.launchers.accelerate import ACCELERATE, default_config_file
-from batchgang_runtime.frameworks.launchers.launcher import Surroundings
-from batchgang_runtime.frameworks.launchers.recognise import Launch, recognise
-from batchgang_runtime.frameworks.topology import Shape, Topology
-from batchgang_runtime.identify.gpus import interpret_gpus
-from batchgang_runtime.identify.interfaces import LOOPBACK
-from batchgang_runtime.options import VARIABLES, resolve_options
+from batchgang_runtime.launchers.accelerate import ACCELERATE, default_config_file
+from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.launchers.recognise import Launch, recognise
+from batchgang_runtime.launchers.topology import Shape, Topology
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import VARIABLES, resolve_options
+from batchgang_runtime.system.gpus import interpret_gpus
+from batchgang_runtime.system.network.interfaces import LOOPBACK
 
 
 @dataclass(frozen=True)

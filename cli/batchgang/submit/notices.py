@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from rich.filesize import decimal
 
-from batchgang_runtime.output import tags
+from batchgang_runtime.model import tags
 
 _FIRST_PROGRESS_S = 1.0
 _REDRAW_S = 0.2

@@ -22,9 +22,9 @@ from batchgang.submit.notices import Notices
 from batchgang.submit.request import definition_with_image, submit_request
 from batchgang.submit.spec import JobSpec
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.phrases import count
-from batchgang_runtime.transfer.job_file import JobFile, JobPlace
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.job_file import JobFile, JobPlace
+from batchgang_runtime.model.phrases import count
 
 if TYPE_CHECKING:
     from mypy_boto3_batch.type_defs import (

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from batchgang.submit.spec import JobSpec
 from batchgang_infra.names import CLUSTER_TAG, Names
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.identify.batch import TOKEN
-from batchgang_runtime.identify.gpus import VISIBLE_DEVICES
-from batchgang_runtime.transfer.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.batch import TOKEN
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.variables import VISIBLE_DEVICES
 
 if TYPE_CHECKING:
     from mypy_boto3_batch.type_defs import (

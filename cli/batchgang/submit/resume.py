@@ -11,9 +11,9 @@ from batchgang.submit.spec import JobSpec
 from batchgang.watch.jobs.fetch import JobNotFoundError
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.jobs.record import Job
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.handoff.folders import CHECKPOINT_DIR
-from batchgang_runtime.transfer.job_file import JobFile
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.job_file import JobFile
+from batchgang_runtime.model.variables import CHECKPOINT_DIR
 
 _BY_FOLDER = f"name its folder instead: --env {CHECKPOINT_DIR}=/shared/checkpoints/ID."
 

@@ -14,9 +14,10 @@ from batchgang.submit.spec import JobSpec
 from batchgang.submit.upload import hash_folder
 from batchgang.watch import api
 from batchgang.watch.follow import follow
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.verdict.report import Report, prepare_report, write_report
-from batchgang_runtime.verdict.verdict import EXIT_MISCONFIGURED, misconfigured
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, misconfigured
+from batchgang_runtime.system.report_store import prepare_report, write_report
 
 
 @aws_errors()

@@ -10,8 +10,8 @@ from typing import Any
 
 from batchgang.aws.limits import MOST_ATTEMPTS
 from batchgang_infra.names import TAG_TEXT
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.options import OPTIONS, resolve_options
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import OPTIONS, resolve_options
 
 DEFAULT_RETRIES = 1
 MAX_RETRIES = MOST_ATTEMPTS - 1

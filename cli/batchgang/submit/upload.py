@@ -10,7 +10,7 @@ from batchgang.aws.session import Aws
 from batchgang.submit.archive import code_key, pack
 from batchgang.submit.folder import Listing
 from batchgang.submit.notices import Notices
-from batchgang_runtime.phrases import count
+from batchgang_runtime.model.phrases import count
 
 
 def upload_folder(aws: Aws, bucket: str, listing: Listing, notices: Notices) -> str:

@@ -14,9 +14,9 @@ from batchgang.watch.jobs.patience import BRIEF_S, LONG_S, Patience
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.logs.events import Selection, job_events
 from batchgang.watch.logs.lines import LogLine
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Verdict
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Verdict
 
 
 class StillRunningError(ConfigError):

@@ -21,7 +21,7 @@ from batchgang.watch.logs.events import Polled, Selection, job_events
 from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.logs.printer import LogPrinter, Style
 from batchgang.watch.terminal import Terminal
-from batchgang_runtime.verdict.verdict import Verdict, render
+from batchgang_runtime.model.verdict import Verdict, render
 
 EXIT_INTERRUPTED = 130
 _EXPLAIN_EVERY_S = 30

@@ -7,8 +7,8 @@ import re
 import sys
 from typing import TextIO
 
-from batchgang_runtime.output import tags
-from batchgang_runtime.verdict.verdict import Verdict, render
+from batchgang_runtime.model import tags
+from batchgang_runtime.model.verdict import Verdict, render
 
 _STYLE = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]")  # colours and cursor moves say nothing in a log
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

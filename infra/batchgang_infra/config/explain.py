@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from batchgang_infra.config.schema import ClusterConfig
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 _KINDS = {
     "int_type": "a whole number, without quotes",

@@ -16,7 +16,7 @@ from batchgang_infra.config.rules import check_rules
 from batchgang_infra.config.schema import ClusterConfig
 from batchgang_infra.fleet_plan import plan_fleets
 from batchgang_infra.host.user_data import MAX_BYTES, PART_TYPES, user_data
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 if sys.version_info >= (3, 11):
     import tomllib

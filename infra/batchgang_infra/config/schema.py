@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from batchgang_infra.catalog import InstanceType, catalog
 from batchgang_infra.config.fields import Section, Word, aws_id, shaped
 from batchgang_infra.names import TAG_TEXT
-from batchgang_runtime.options import MOST_NODES
+from batchgang_runtime.model.options import MOST_NODES
 
 # The only periods that CloudWatch Logs accepts.
 LogRetentionDays = Literal[

@@ -17,7 +17,7 @@ from batchgang_infra.constructs.storage import Stores
 from batchgang_infra.fleet_plan import plan_fleets
 from batchgang_infra.names import DESCRIPTION_VERSION, Names
 from batchgang_infra.subnet_plan import DEFAULT_CIDR
-from batchgang_runtime.errors import ConfigError
+from batchgang_runtime.model.errors import ConfigError
 
 
 class Cluster(Construct):

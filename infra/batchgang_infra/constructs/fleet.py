@@ -17,7 +17,7 @@ from batchgang_infra.constructs.storage import Stores
 from batchgang_infra.fleet_plan import FleetPlan
 from batchgang_infra.host.user_data import user_data
 from batchgang_infra.names import CLUSTER_VARIABLE, FLEET_TAG, SCRATCH_PATH, SHARED_PATH, Names
-from batchgang_runtime.handoff.folders import SCRATCH_DIR, SHARED_DIR
+from batchgang_runtime.model.variables import SCRATCH_DIR, SHARED_DIR
 
 _SHORTEST_WAIT_MINUTES = 10
 

@@ -7,7 +7,7 @@ from constructs import Construct
 
 from batchgang_infra.fleet_plan import FleetPlan
 from batchgang_infra.names import HOST_SYS_PATH, SCRATCH_PATH, SHARED_PATH
-from batchgang_runtime.verdict.verdict import EXIT_BAD_NODE
+from batchgang_runtime.model.verdict import EXIT_BAD_NODE
 
 # An unlimited stack can crash older NCCL.
 _ULIMITS = {"memlock": -1, "stack": 64 * 1024 * 1024, "nofile": 1_024_000}

@@ -17,11 +17,11 @@ from pathlib import Path
 import psutil
 from moto.s3.models import s3_backends
 
-from batchgang_runtime.identify.batch import may_be_main
-from batchgang_runtime.join.ports import claim_port
-from batchgang_runtime.transfer.job_file import JOB_URL, JobPlace
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Outcome, Verdict
+from batchgang_runtime.model.batch import may_be_main
+from batchgang_runtime.model.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.system.network.ports import claim_port
 from fake_aws.settings import ACCOUNT, NODE_KEY, aws_variables
 from support.network import Network, namespaces_work
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from batchgang.watch.explain.reason_codes import blockage_in
 from batchgang.watch.explain.words import duration
 from batchgang.watch.jobs.record import Job, NodeRun
-from batchgang_runtime.phrases import describe_exit
-from batchgang_runtime.verdict.verdict import (
+from batchgang_runtime.model.phrases import describe_exit
+from batchgang_runtime.model.verdict import (
     ALSO,
     EXIT_BAD_NODE,
     EXIT_MISCONFIGURED,

@@ -8,7 +8,7 @@ from batchgang.aws.cluster import FleetInfo
 from batchgang.watch.explain.reason_codes import blockage_in
 from batchgang.watch.explain.words import dollars, duration
 from batchgang.watch.jobs.record import PLACED, Job
-from batchgang_runtime.phrases import count, numbered
+from batchgang_runtime.model.phrases import count, numbered
 
 _SUSPICIOUS_WAIT_MS = 10 * 60_000
 _NAMED_JOBS = 3

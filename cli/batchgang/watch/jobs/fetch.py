@@ -16,9 +16,9 @@ from batchgang.aws.errors import error_code
 from batchgang.aws.limits import IDS_PER_CALL
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.record import PLACED, QUEUED, Job, Record, read_job
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import Outcome, Verdict
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Outcome, Verdict
 
 _UNREADABLE = (ValueError, KeyError, TypeError)
 _WORDS = ("summary", "evidence", "advice")

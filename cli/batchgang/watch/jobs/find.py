@@ -9,8 +9,8 @@ from batchgang.aws.identity import caller_name
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.fetch import JobNotFoundError, describe, load_job, newest_first
 from batchgang.watch.jobs.record import Job, Record, read_job
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.phrases import shorten
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.phrases import shorten
 
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ID_START = re.compile(r"[0-9a-f][0-9a-f-]*")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchgang.aws.identity import URL_TAG, USER_TAG
-from batchgang_runtime.transfer.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.job_file import JOB_URL, JobPlace
 
 Record = Mapping[str, Any]
 

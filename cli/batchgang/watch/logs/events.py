@@ -10,8 +10,8 @@ from batchgang.watch.jobs.patience import Patience
 from batchgang.watch.jobs.record import Job, NodeRun
 from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.logs.reader import LogReader, Pace
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.phrases import count, numbered
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.phrases import count, numbered
 
 _LAST_LINES_MS = 3000  # for them to show in CloudWatch once their node has stopped
 _STRAGGLERS_MS = 40_000  # children have 30 s to stop after the main node has

@@ -8,8 +8,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from batchgang.watch.logs.lines import LogLine, split_tag
-from batchgang_runtime.handoff.folders import RUNS
-from batchgang_runtime.phrases import numbered
+from batchgang_runtime.model.phrases import numbered
+from batchgang_runtime.model.variables import RUNS
 
 _WINDOW_MS = 5000
 _MOST_LINES, _MOST_CHARACTERS = 20_000, 8_000_000  # held back at once

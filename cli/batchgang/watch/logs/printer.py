@@ -7,8 +7,8 @@ from batchgang.watch.jobs.record import Job
 from batchgang.watch.logs.folding import Folded, Folder
 from batchgang.watch.logs.lines import LogLine, split_tag
 from batchgang.watch.terminal import Terminal
-from batchgang_runtime.output import tags
-from batchgang_runtime.verdict.verdict import Outcome, Verdict, render
+from batchgang_runtime.model import tags
+from batchgang_runtime.model.verdict import Outcome, Verdict, render
 
 _HEADLINES = tuple(render(Verdict(outcome, 0, "")) for outcome in Outcome)
 _MOST_VERDICT_LINES = 20

@@ -17,10 +17,10 @@ from batchgang.watch.logs.events import Selection
 from batchgang.watch.outputs.plan import Placed, Stored, plan_download
 from batchgang.watch.outputs.transfer import Done, Result, Transfer, stored_under
 from batchgang.watch.terminal import Terminal
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.handoff.folders import RUNS
-from batchgang_runtime.phrases import count, numbered
-from batchgang_runtime.transfer.job_file import JobPlace
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.job_file import JobPlace
+from batchgang_runtime.model.phrases import count, numbered
+from batchgang_runtime.model.variables import RUNS
 
 _MOST_NAMED = 10
 

@@ -4,10 +4,10 @@ import sys
 
 from batchgang.watch.api import Ending
 from batchgang.watch.terminal import Terminal
-from batchgang_runtime.bench.table import render_table
-from batchgang_runtime.errors import ConfigError
-from batchgang_runtime.verdict.report import Report
-from batchgang_runtime.verdict.verdict import render
+from batchgang_runtime.model.bench import render_table
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import render
 
 
 def show_report(report: Report, as_json: bool) -> None:

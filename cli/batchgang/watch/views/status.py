@@ -13,8 +13,8 @@ from batchgang.watch.jobs.record import Job, now_ms
 from batchgang.watch.jobs.surroundings import look_around, price_of
 from batchgang.watch.terminal import Terminal
 from batchgang.watch.views.facts import iso_time, job_facts
-from batchgang_runtime.phrases import count
-from batchgang_runtime.verdict.verdict import render
+from batchgang_runtime.model.phrases import count
+from batchgang_runtime.model.verdict import render
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,106 @@
+"""The agent's side of the check: it starts this node's check host and passes messages on."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+from batchgang_runtime.diagnosis.exits.evidence import examine
+from batchgang_runtime.diagnosis.exits.tracebacks import Tail
+from batchgang_runtime.launchers.pythons import pythons_for
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.phrases import describe_exit
+from batchgang_runtime.protocol import check, wire
+from batchgang_runtime.protocol.check import (
+    CheckNews,
+    CheckOrder,
+    CheckProcessFailed,
+    LimitP2p,
+    backend_for,
+)
+from batchgang_runtime.protocol.control import RELEASE_WAIT_S
+from batchgang_runtime.system.output.console import STDERR
+from batchgang_runtime.system.output.lines import tagged
+from batchgang_runtime.system.output.relay import Relay
+from batchgang_runtime.system.processes.stopping import stop_family
+from batchgang_runtime.system.program import Program
+from batchgang_runtime.system.scripts import CHECK_WORKER
+
+
+class CheckProcess:
+    def __init__(self, program: Program, send: Callable[[wire.Message], None]) -> None:
+        self.remedies: dict[str, str] = {}  # variables without which the check failed
+        self._program = program
+        self._send = send
+        self._errors = Tail()
+        self._relays: list[Relay] = []
+        self._orders: int | None = None
+        self._unsent = bytearray()
+
+    def open(self, job: NodeJob) -> None:
+        chosen = job.options.check_python
+        first, *others = [chosen] if chosen else pythons_for(job.command, job.environ)
+        argv = [first, CHECK_WORKER, backend_for(job.hello), str(job.hello.nodes), *others]
+        environ = {**job.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(job.scratch)}
+        reading, self._orders = os.pipe()
+        os.set_blocking(self._orders, False)
+        try:
+            child = self._program.children.spawn(argv, environ, self._ended, stdin=reading)
+        except OSError as error:
+            self._send(CheckProcessFailed(check.BAD_TORCH, f"cannot run {first}: {error.strerror}"))
+            return
+        finally:
+            os.close(reading)
+        tag = f"[check {job.hello.node}] ".encode() if environ.get("NCCL_DEBUG") else None
+        self._relays = [
+            Relay(child.stdout, self._on_news, line_limit=wire.MAX_MESSAGE_BYTES),
+            Relay(child.stderr, lambda lines: self._on_errors(lines, tag)),
+        ]
+
+    def pass_on(self, order: CheckOrder) -> None:
+        if isinstance(order, LimitP2p):
+            self.remedies = check.P2P_LIMITS.get(order.limit, {})
+        elif self._orders is not None:
+            self._unsent += wire.to_json(order) + b"\n"
+            asyncio.get_running_loop().add_writer(self._orders, self._write, self._orders)
+
+    async def close(self) -> None:
+        if self._orders is None:
+            return
+        orders, self._orders = self._orders, None
+        asyncio.get_running_loop().remove_writer(orders)
+        await stop_family(self._program.children, 0, kill_wait_s=RELEASE_WAIT_S)
+        os.close(orders)
+        for relay in self._relays:
+            relay.close()
+
+    def _write(self, orders: int) -> None:
+        try:
+            del self._unsent[: os.write(orders, self._unsent)]
+        except BlockingIOError:
+            return
+        except OSError:  # its exit says the rest
+            self._unsent.clear()
+        if not self._unsent:
+            asyncio.get_running_loop().remove_writer(orders)
+
+    def _on_news(self, lines: bytes) -> None:
+        for line in lines.splitlines():
+            with contextlib.suppress(wire.ProtocolError):  # a sitecustomize may print
+                if isinstance(news := wire.parse(line), CheckNews):
+                    self._send(news)
+
+    def _on_errors(self, lines: bytes, tag: bytes | None) -> None:
+        self._errors.add(lines, time.monotonic())
+        if tag:
+            self._program.console.write(STDERR, tagged(tag, lines))
+
+    def _ended(self, code: int) -> None:
+        """The host never exits by itself, so even code 0 is a failure."""
+        if self._orders is not None:
+            for relay in self._relays:
+                relay.catch_up()
+            found = examine(code, Tail(), self._errors, "", time.monotonic())
+            reason = describe_exit(code) + (f": {found.error}" if found.error else "")
+            self._send(CheckProcessFailed(check.CRASHED, reason, found.text))

@@ -1,0 +1,205 @@
+"""One rank's process: its output while it runs, and a report when it ends."""
+
+import asyncio
+import contextlib
+import errno
+import json
+import math
+import shutil
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from batchgang_runtime.agent.probes import ProbedProcess, Probes
+from batchgang_runtime.agent.rank_environment import ERROR_FILE
+from batchgang_runtime.diagnosis.exits.evidence import SUDDEN_DEATHS, Evidence, examine
+from batchgang_runtime.diagnosis.exits.known_errors import HOST_MEMORY, recognise
+from batchgang_runtime.diagnosis.exits.probe_evidence import (
+    ExitCause,
+    ProcessEnd,
+    of_a_launcher,
+    of_a_rank,
+    raised,
+)
+from batchgang_runtime.diagnosis.exits.tracebacks import Tail
+from batchgang_runtime.model.phrases import shorten
+from batchgang_runtime.protocol.control import Exited, Worker
+from batchgang_runtime.protocol.wire import Message
+from batchgang_runtime.system.memory import oom_kills
+from batchgang_runtime.system.output.console import STDERR, STDOUT, Console
+from batchgang_runtime.system.output.lines import tagged
+from batchgang_runtime.system.output.relay import Relay
+from batchgang_runtime.system.processes.children import Children
+
+_ERROR_FILE_BYTES = 256 * 1024
+_TIME_TO_EXIT_S = 10.0
+
+
+class Rank:
+    def __init__(
+        self,
+        local_rank: int,
+        number: int,
+        per_node: bool,
+        console: Console,
+        send: Callable[[Message], None],
+    ) -> None:
+        """A command that runs `per_node` is a launcher, and `number` is its node's rank."""
+        self.number = number
+        self.per_node = per_node
+        self.running = False
+        self.pid = 0
+        self.code: int | None = None
+        self.probes = Probes(send)
+        self._closed = False
+        self._asked_at = math.inf
+        self._exit_watch: asyncio.TimerHandle | None = None
+        self._local_rank = local_rank
+        self._tag = f"[rank {number}] "
+        self._console = console
+        self._send = send
+        self._tails = {STDOUT: Tail(), STDERR: Tail()}
+        self._relays: list[Relay] = []
+        self._oom_kills = oom_kills()
+
+    def start(self, children: Children, argv: Sequence[str], environ: Mapping[str, str]) -> None:
+        try:
+            child = children.spawn(argv, environ, partial(self._ended, Path(environ[ERROR_FILE])))
+        except OSError as error:
+            not_found = error.errno == errno.ENOENT
+            reason = _why_not_found(argv[0], environ) if not_found else error.strerror
+            problem = f"cannot run {shorten(repr(argv[0]), 200)}: {reason}"
+            self._report(
+                127 if not_found else 126, ExitCause(Evidence(problem))
+            )  # as a shell would
+            return
+        self.running, self.pid = True, child.pid
+        self._relays = [
+            Relay(pipe, partial(self._deliver, fd), partial(self._console.congested, fd))
+            for pipe, fd in ((child.stdout, STDOUT), (child.stderr, STDERR))
+        ]
+
+    def mark_asked_to_stop(self) -> None:
+        self._asked_at = min(self._asked_at, time.monotonic())
+
+    def close(self) -> None:
+        self._closed = True
+        self.probes.close()
+        for relay in self._relays:
+            relay.close()
+
+    def _deliver(self, fd: int, lines: bytes) -> None:
+        if self._tails[fd].add(lines, time.monotonic()) and fd == STDERR and not self._exit_watch:
+            loop = asyncio.get_running_loop()
+            self._exit_watch = loop.call_later(_TIME_TO_EXIT_S, self._warn_if_it_cannot_exit)
+        self._console.write(fd, tagged(self._tag.encode(), lines))
+
+    def _warn_if_it_cannot_exit(self) -> None:
+        self._exit_watch = None
+        if self.running and self._asked_at == math.inf:
+            overdue_at = time.monotonic() - _TIME_TO_EXIT_S / 2
+            for each in self._tails[STDERR].tracebacks()[-1:]:
+                if each.uncaught and each.at < overdue_at:
+                    self._console.warn(
+                        f"{self._tag.strip('[] ')} raised {shorten(each.error, 200)}, but has not "
+                        "exited: a thread or an exit handler holds it, and its peers wait"
+                    )
+
+    def _ended(self, error_file: Path, code: int) -> None:
+        self.running = False
+        if self._closed:  # it outlasted SIGKILL, and its exit must not pass for a restarted rank's
+            return
+        self.probes.catch_up()
+        for relay in self._relays:
+            relay.catch_up()
+        cause = ExitCause(Evidence())
+        unasked = self._asked_at == math.inf
+        if code == 0 and unasked and (crashed := self.probes.unanswered_crash(self.per_node)):
+            self._console.warn(
+                f"the command of {self._tag.strip('[] ')} exited 0, but its script had died of an "
+                "exception, so that counts as code 1. A pipe or a later line of shell hid it."
+            )
+            code, now = 1, time.monotonic()
+            worker = Worker(crashed.sample.rank) if self.per_node else None
+            cause = ExitCause(raised(Evidence(), _end_of(crashed), now), worker)
+        elif code != 0 or not unasked:
+            stdout, stderr = self._tails[STDOUT], self._tails[STDERR]
+            recorded, now = _recorded(error_file), time.monotonic()
+            printed = examine(code, stdout, stderr, recorded, now, self._asked_at)
+            cause = self._with_probe_evidence(printed, now)
+        elif self.per_node and (workers := self.probes.workers()):
+            first = min(workers, key=lambda each: each.ended_at)
+            cause = ExitCause(Evidence(), left_first=first.sample.rank)
+        self._report(code, cause)
+
+    def _with_probe_evidence(self, printed: Evidence, now: float) -> ExitCause:
+        workers = list(map(_end_of, self.probes.workers())) if self.per_node else []
+        if any(each.pid != self.pid for each in workers):
+            lines = self._tails[STDERR].last_lines()
+            return of_a_launcher(printed, workers, lines, now, self._asked_at)
+        trainer = self.probes.trainer()
+        if trainer and any(each.started_at > trainer.gone_at for each in self.probes.attached()):
+            trainer = None  # the command went on to another script
+        return of_a_rank(printed, _end_of(trainer) if trainer else None, now, self._asked_at)
+
+    def _known_error(self, code: int, cause: ExitCause) -> str:
+        if cause.worker and cause.worker.code is not None:
+            code = cause.worker.code
+        text = cause.evidence.text
+        was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) or "signal: Killed" in text
+        if was_killed and oom_kills() > self._oom_kills:
+            return HOST_MEMORY
+        if not text or code in SUDDEN_DEATHS:
+            return ""
+        log = (line for tail in self._tails.values() for line in tail.last_lines())
+        return recognise(text, "\n".join(log))
+
+    def _report(self, code: int, cause: ExitCause) -> None:
+        self.code, evidence = code, cause.evidence
+        self._send(
+            Exited(
+                local_rank=self._local_rank,
+                code=code,
+                asked=self._asked_at < math.inf,
+                echo=evidence.echo,
+                error=evidence.error,
+                evidence=evidence.text,
+                raised=evidence.traceback_age_s is not None,
+                uncaught=evidence.uncaught,
+                onset_age_s=evidence.traceback_age_s or 0.0,
+                known_error=self._known_error(code, cause),
+                worker=cause.worker,
+                left_first=cause.left_first,
+            )
+        )
+
+
+def _end_of(process: ProbedProcess) -> ProcessEnd:
+    return ProcessEnd(
+        process.attached.pid,
+        process.sample.rank,
+        process.error,
+        process.ended_at,
+        process.gone_at,
+        shut_down=process.left_at < math.inf,
+    )
+
+
+def _why_not_found(program: str, environ: Mapping[str, str]) -> str:
+    if shutil.which(program, path=environ.get("PATH")):
+        return "the interpreter on its #! line is missing, or that line has a Windows line ending"
+    if Path(program).is_file():
+        return "it is not on the PATH; put its interpreter first, as in python train.py"
+    return "command not found"
+
+
+def _recorded(error_file: Path) -> str:
+    """The traceback that torch's `@record` saved, if any."""
+    with (
+        contextlib.suppress(OSError, ValueError, LookupError, TypeError),
+        error_file.open() as file,
+    ):
+        return str(json.loads(file.read(_ERROR_FILE_BYTES))["message"]["extraInfo"]["py_callstack"])
+    return ""

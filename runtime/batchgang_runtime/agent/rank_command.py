@@ -1,0 +1,64 @@
+"""The command and the variables that make a rank's framework or launcher join the gang."""
+
+import shlex
+from collections.abc import Callable, Sequence
+
+from batchgang_runtime.agent.rank_environment import Placement
+from batchgang_runtime.launchers.command_words import with_local_rank
+from batchgang_runtime.launchers.framework_variables import (
+    PEERS,
+    framework_variables,
+    torchrun_defaults,
+)
+from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.launchers.recognise import recognise
+from batchgang_runtime.launchers.topology import Shape, Topology
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.phrases import shorten
+from batchgang_runtime.model.tags import WARNING
+
+
+def adapt(
+    job: NodeJob, placement: Placement, local_rank: int, say: Callable[[str], None]
+) -> tuple[Sequence[str], dict[str, str]]:
+    """Raises ConfigError for a launcher's file that contradicts the job."""
+    topology = _topology(job, placement)
+    variables = topology.to_variable() | framework_variables(topology, job.environ)
+    if not topology.per_node:
+        style = topology.local_rank_arg
+        return with_local_rank(job.command, style, local_rank) if style else job.command, variables
+
+    variables |= torchrun_defaults(topology)
+    variables[PEERS] = ",".join(placement.peers)
+    variables["PET_LOCAL_ADDR"] = placement.own_address  # or torchrun advertises a host name
+    launch = recognise(job.command, Surroundings(job.environ))
+    if launch is None:
+        return job.command, variables
+
+    fit = launch.fit(Shape(topology.nodes, topology.gpus, topology.procs))
+    fitted = launch.prepare(topology)
+    if topology.node_rank == 0 and not placement.restart_count:
+        for correction in fit.corrections:
+            say(correction)
+        for warning in fit.warnings:
+            say(WARNING + warning)
+    say(f"once per node; here: {shorten(shlex.join(fitted.argv), 600)}")
+    return fitted.argv, variables | fitted.variables
+
+
+def _topology(job: NodeJob, placement: Placement) -> Topology:
+    hello, options = job.hello, job.options
+    return Topology(
+        nodes=hello.nodes,
+        node_rank=placement.layout.node_rank(placement.node),
+        procs=hello.procs,
+        gpus=hello.gpus,
+        master_address=placement.master_address,
+        master_port=placement.master_port,
+        scratch=str(job.scratch),
+        per_node=hello.per_node,
+        procs_chosen=options.procs is not None,
+        framework_defaults=not options.no_framework_defaults,
+        set_device=not options.no_set_device,
+        local_rank_arg=options.local_rank_arg,
+    )

@@ -1,0 +1,109 @@
+"""The ranks that a node's lookout watches: which processes each is, and how it is described."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from batchgang_runtime.agent.probes import ProbedProcess
+from batchgang_runtime.agent.rank import Rank
+from batchgang_runtime.diagnosis.exits.evidence import is_echo
+from batchgang_runtime.diagnosis.exits.tracebacks import error_line
+from batchgang_runtime.model import stacks
+from batchgang_runtime.model.phrases import shorten
+from batchgang_runtime.protocol import hangs
+from batchgang_runtime.protocol.hangs import RankView
+from batchgang_runtime.system.processes.table import Process, with_descendants
+from batchgang_runtime.system.processes.usage import is_suspended
+
+MUTE_LOOKS = 3  # that a probe must leave unanswered before it counts as blocked
+
+
+@dataclass(frozen=True)
+class WatchedRank:
+    command: Rank
+    rank: int
+    world_size: int
+    probed: ProbedProcess | None
+    is_worker: bool = False  # one of a launcher's, and so only a part of the command
+    apart_from: tuple[ProbedProcess, ...] = ()
+
+    @property
+    def running(self) -> bool:
+        return self.command.running and (not self.is_worker or self.answers)
+
+    @property
+    def answers(self) -> bool:
+        return self.probed is not None and self.probed.alive
+
+    def pids(self, table: Sequence[Process]) -> set[int]:
+        """Empty if they cannot be told, as from another PID namespace."""
+        root = self.command.pid
+        whole = with_descendants(table, lambda each: root in (each.pid, each.group))
+
+        def under(processes: Sequence[ProbedProcess]) -> set[int]:
+            roots = {each.attached.pid for each in processes if each.alive}
+            return {each.pid for each in with_descendants(whole, lambda each: each.pid in roots)}
+
+        if self.is_worker and self.probed:
+            return under([self.probed])
+        pids = {each.pid for each in whole}
+        if self.probed and self.answers and self.probed.attached.pid not in pids:
+            return set()
+        return pids - under(self.apart_from)
+
+    def view(self) -> RankView:
+        probed, state = self.probed, self._state()
+        view = RankView(self.rank, self.world_size, state)
+        if probed is None:
+            return view
+        seen = probed.sample
+        view = replace(view, issued=seen.issued, error=shorten(error_line(probed.error), 300))
+        if state == hangs.HOLDS_GIL:
+            frames = stacks.from_faulthandler(probed.dump)
+            return replace(view, place=stacks.place_of(frames), stack=stacks.render(frames))
+        if state not in (hangs.RUNNING, hangs.LEAVING, hangs.FAILED):
+            return view
+        view = replace(view, call=seen.call, place=seen.place, stack=seen.stack)
+        if (seen.rank, seen.world_size) != (self.rank, self.world_size):
+            return view  # its process group is not the job's, so its numbers mean nothing to us
+        waits = seen.waits
+        if probed.error and not is_echo(probed.error.splitlines()):
+            waits = ()
+        elif probed.error or state == hangs.FAILED:  # it may have died of waiting
+            recorded = any(each.number is not None for each in probed.last_waits)
+            waits = probed.last_waits if recorded else seen.waits or probed.last_waits
+        return replace(view, waits=waits, reached=seen.reached)
+
+    def _state(self) -> str:
+        probed = self.probed
+        if not self.running:
+            clean = self.command.code == 0
+            if self.is_worker and probed:
+                clean = probed.left_at < math.inf and not probed.error
+            return hangs.EXITED if clean else hangs.FAILED
+        pid = probed.attached.pid if probed and probed.alive else self.command.pid
+        if (not self.answers or (probed and probed.unanswered)) and is_suspended(pid):
+            return hangs.SUSPENDED
+        if probed is None or not probed.alive:
+            return hangs.UNPROBED
+        if probed.ended_at < math.inf:
+            return hangs.LEAVING
+        return hangs.HOLDS_GIL if probed.unanswered >= MUTE_LOOKS else hangs.RUNNING
+
+
+def watched_ranks(commands: Sequence[Rank], nodes: int) -> list[WatchedRank]:
+    found = []
+    for command in commands:
+        workers = command.probes.workers() if command.per_node else []
+        if not workers:
+            trainer = None if command.per_node else command.probes.trainer()
+            found.append(WatchedRank(command, command.number, nodes * len(commands), trainer))
+            continue
+        world_size = workers[0].sample.world_size
+        found += [
+            WatchedRank(command, each.sample.rank, world_size, each, True) for each in workers
+        ]
+        if sum(each.alive for each in workers) * nodes < world_size and command.running:
+            # The work that others wait for may be going on where there is no probe.
+            found.append(WatchedRank(command, command.number, 0, None, apart_from=tuple(workers)))
+    return found

@@ -1,0 +1,68 @@
+"""What the check can find, and how nodes are named in it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from batchgang_runtime.model.check_summary import (
+    BAD_NODE,
+    MISCONFIGURED,
+    Finding,
+    NodeName,
+)
+from batchgang_runtime.model.phrases import numbered
+from batchgang_runtime.model.verdict import Verdict, bad_node, misconfigured
+
+_NAMED_IN_FULL = 4
+
+
+@dataclass(frozen=True)
+class Names:
+    """Every node of the job, in the order of their indexes."""
+
+    nodes: Sequence[NodeName]
+
+    def of(self, nodes: Collection[int]) -> str:
+        """`node 3 (10.0.0.5, i-0abc)`; a longer list has indexes only."""
+        if len(nodes) > _NAMED_IN_FULL:
+            return numbered("node", nodes)
+        names = (self.nodes[node] for node in sorted(nodes))
+        return " and ".join(
+            f"node {each.node} ({', '.join(filter(None, [each.address, each.instance_id]))})"
+            for each in names
+        )
+
+    def briefly(self, nodes: Collection[int]) -> str:
+        return "every node" if self.are_all(nodes) and len(nodes) > 1 else self.of(nodes)
+
+    def are_all(self, nodes: Collection[int]) -> bool:
+        return len(nodes) == len(self.nodes)
+
+    def severity(self, nodes: Collection[int]) -> str:
+        """What is wrong on every node would be wrong on other hosts too."""
+        return MISCONFIGURED if self.are_all(nodes) else BAD_NODE
+
+    def retirement(self, nodes: Iterable[int]) -> str:
+        ids = [instance for node in nodes if (instance := self.nodes[node].instance_id)]
+        if not ids:
+            return ""
+        return (
+            "Take it out of service, and Batch starts another: "
+            f"aws ec2 terminate-instances --instance-ids {' '.join(ids[:16])}"
+        )
+
+
+def grouped(by_node: Mapping[int, str]) -> dict[str, tuple[int, ...]]:
+    """The nodes of which each thing is said, so that a thousand alike make one finding."""
+    groups = defaultdict(list)
+    for node, text in sorted(by_node.items()):
+        groups[text].append(node)
+    return {text: tuple(nodes) for text, nodes in groups.items()}
+
+
+def verdict_of(finding: Finding, names: Names) -> Verdict:
+    nodes, advice = list(finding.nodes), finding.advice
+    if finding.severity == MISCONFIGURED:
+        return misconfigured(finding.summary, nodes, advice, finding.evidence)
+    advice = "\n".join(filter(None, [advice, names.retirement(nodes)]))
+    return bad_node(finding.summary, nodes, advice, finding.evidence)

@@ -1,0 +1,107 @@
+"""Whether EFA carried the traffic. No evidence is "unproved", never a pass."""
+
+from collections.abc import Iterator, Mapping
+
+from batchgang_runtime.diagnosis import efa_errors
+from batchgang_runtime.diagnosis.check.findings import Names
+from batchgang_runtime.diagnosis.efa_errors import EFA_ERRORS, NO_PATH
+from batchgang_runtime.model.check_summary import WARNING, Finding
+from batchgang_runtime.model.nccl_settings import PLUGIN_NAMES
+from batchgang_runtime.model.phrases import count, size
+from batchgang_runtime.protocol.check import NcclLog, TrialEnded
+
+EFA, TCP, UNPROVED = "efa", "tcp", "unproved"
+_IDLE_BYTES = 64 * 1024
+
+Endings = Mapping[int, TrialEnded]  # by node
+
+
+def known_error(endings: Endings, names: Names) -> Finding | None:
+    """Why EFA did not work, if a log says."""
+    for kind, error in EFA_ERRORS.items():
+        lines = {
+            node: log.errors[kind]
+            for node, ended in sorted(endings.items())
+            for log in ended.logs
+            if kind in log.errors
+        }
+        if lines:
+            nodes, line = tuple(lines), next(iter(lines.values()))
+            where, blamed = ("as seen from", ()) if kind == NO_PATH else ("on", nodes)
+            summary = f"EFA does not work {where} {names.briefly(nodes)}: {error.cause}"
+            return Finding(f"efa-{kind}", names.severity(nodes), summary, blamed, error.fix, line)
+    return None
+
+
+def seen_transport(endings: Endings) -> str:
+    """For a job that has no EFA to prove."""
+    logs = [log for ended in endings.values() for log in ended.logs]
+    return TCP if any(map(_uses_tcp, logs)) else UNPROVED
+
+
+def prove_efa(
+    endings: Endings, procs: int, efas: int, message_bytes: int, names: Names
+) -> tuple[str, list[Finding]]:
+    """The transport, and what is wrong with it, after a trial that passed."""
+    logs = {node: ended.logs for node, ended in sorted(endings.items())}
+    if nodes := tuple(node for node in logs if any(map(_uses_tcp, logs[node]))):
+        log = next(filter(_uses_tcp, logs[nodes[0]]))
+        how = f"libfabric's {log.provider} provider" if log.provider not in (None, EFA) else "TCP"
+        summary = f"NCCL uses {how} instead of EFA on {names.briefly(nodes)}"
+        advice = "Unset any NCCL_NET and FI_PROVIDER of your own. " + EFA_ERRORS["plugin"].fix
+        tcp = Finding("tcp", names.severity(nodes), summary, nodes, advice)
+        return TCP, [known_error(endings, names) or tcp]
+
+    found = list(_judge_counters(endings, message_bytes, names))
+    fewest = {
+        node: min((log.nics for log in logs[node] if log.nics is not None), default=efas)
+        for node in logs
+    }
+    if nodes := tuple(node for node in fewest if fewest[node] < efas):
+        summary = f"NCCL uses {fewest[nodes[0]]} of {count(efas, 'EFA')} on {names.briefly(nodes)}"
+        found.insert(
+            0, Finding("efa-cards", names.severity(nodes), summary, nodes, efa_errors.DEVICES_FIX)
+        )
+    proved = (node for node in logs if sum(map(_proves_efa, logs[node])) == procs)
+    if nodes := tuple(sorted({each.node for each in names.nodes} - set(proved))):
+        summary = f"EFA is unproved: NCCL's log does not show it on {names.briefly(nodes)}"
+        advice = "Run with NCCL_DEBUG=INFO to read that log."
+        return UNPROVED, [*found, Finding("efa-unproved", WARNING, summary, nodes, advice)]
+    return UNPROVED if any(each.kind == "efa-unused" for each in found) else EFA, found
+
+
+def _uses_tcp(log: NcclLog) -> bool:
+    return (
+        log.socket_channels
+        or (log.network or "").lower() == "socket"
+        or log.provider not in (None, EFA)
+    )
+
+
+def _proves_efa(log: NcclLog) -> bool:
+    uses_plugin = (log.network or "").lower() in PLUGIN_NAMES
+    return uses_plugin and log.provider == EFA and log.nics is not None
+
+
+def _judge_counters(endings: Endings, message_bytes: int, names: Names) -> Iterator[Finding]:
+    traffic = {node: ended.traffic for node, ended in sorted(endings.items()) if ended.traffic}
+    sent = {node: sum(each.sent_bytes for each in traffic[node].values()) for node in traffic}
+    # A node sends at least one whole message in each all_reduce, and a trial has several.
+    if unused := tuple(node for node in sent if sent[node] < message_bytes):
+        summary = (
+            f"the EFAs of {names.briefly(unused)} sent only {size(sent[unused[0]])} "
+            f"during several all_reduces of {size(message_bytes)}"
+        )
+        advice = "The data took another way. Run with NCCL_DEBUG=INFO to see which."
+        yield Finding("efa-unused", names.severity(unused), summary, unused, advice)
+    idle = {
+        node: [name for name, each in traffic[node].items() if each.sent_bytes < _IDLE_BYTES]
+        for node in traffic
+        if node not in unused
+    }
+    if nodes := tuple(node for node in idle if idle[node]):
+        summary = f"{count(len(idle[nodes[0]]), 'EFA')} stayed idle on {names.briefly(nodes)}"
+        yield Finding("efa-idle", WARNING, summary, nodes, evidence=" ".join(idle[nodes[0]]))
+    if nodes := tuple(node for node in traffic if any(t.faults for t in traffic[node].values())):
+        summary = f"EFA counted timeouts or unresponsive peers on {names.briefly(nodes)}"
+        yield Finding("efa-faults", WARNING, summary, nodes)

@@ -1,0 +1,57 @@
+"""What the main node records. `at` is on its own monotonic clock."""
+
+from dataclasses import dataclass
+
+from batchgang_runtime.model.verdict import Verdict
+from batchgang_runtime.protocol.control import Exited
+
+
+@dataclass(frozen=True)
+class RankExit:
+    at: float  # when it ended
+    node: int
+    rank: int
+    report: Exited
+
+    @property
+    def true_rank(self) -> int:
+        """Under a launcher, `rank` only counts the nodes."""
+        return self.report.worker.rank if self.report.worker else self.rank
+
+    @property
+    def onset(self) -> float:
+        """When its trouble began: a rank can take longer to exit than its victims do."""
+        return self.at - self.report.onset_age_s
+
+    @property
+    def failed(self) -> bool:
+        """It ended badly, and not because we were stopping it."""
+        return self.report.code != 0 and not self.report.asked
+
+
+@dataclass(frozen=True)
+class NodeLost:
+    at: float
+    node: int
+    address: str
+    how: str
+    silent: bool  # as opposed to a connection that closed
+
+
+@dataclass(frozen=True)
+class NodeSignalled:
+    at: float
+    node: int
+    address: str
+    number: int
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Trouble that needs no weighing: a missing node, a misfit, a failed check."""
+
+    at: float
+    verdict: Verdict
+
+
+Event = RankExit | NodeLost | NodeSignalled | Fault

@@ -1,0 +1,114 @@
+"""Finds Python's tracebacks in a stream of output, in bounded memory."""
+
+import math
+import re
+from collections import deque
+from dataclasses import dataclass
+
+from batchgang_runtime.model.phrases import shorten
+
+MESSAGE_LINES = 40
+_HEADER = "Traceback (most recent call last):"
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_AFTERMATH = ("Exception ignored ", "Error in atexit")
+_TAIL_BYTES = 16 * 1024
+_EXCERPT_BYTES = 48 * 1024
+_KEPT_EXCERPTS = 12  # a launcher's 8 workers, and the launcher
+
+_TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+_LOG_LINE = re.compile(r"^(\[rank\d+\]:)?\[?[IWEF]\d{3}|^terminate called|^frame #\d")
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+@dataclass(frozen=True)
+class Traceback:
+    at: float
+    lines: list[str]  # with those that it is chained to, and without torch's prefix
+    uncaught: bool  # certainly: torch marks with `[rankN]:` only what reaches the top
+    aftermath: bool  # raised while Python was shutting down
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    @property
+    def error(self) -> str:
+        last = max(at for at, line in enumerate(self.lines) if _is_header(line))
+        return next((line for line in self.lines[last + 1 :] if not line.startswith(" ")), "")
+
+
+class Tail:
+    """The end of one stream, and the surroundings of its last few tracebacks."""
+
+    def __init__(self) -> None:
+        self._end = bytearray()
+        self._excerpts: deque[tuple[float, bytes, bytearray]] = deque(maxlen=_KEPT_EXCERPTS)
+        self.written_at = -math.inf
+
+    def add(self, lines: bytes, now: float) -> bool:
+        """Returns whether a traceback may begin in these lines."""
+        self.written_at = now
+        first, *pieces = lines.split(_HEADER.encode())
+        self._extend(first)
+        for piece in pieces[-_KEPT_EXCERPTS:]:
+            if not self._end.endswith(b"Original "):
+                self._excerpts.append((now, bytes(self._end), bytearray()))
+            self._extend(_HEADER.encode() + piece)
+        return bool(pieces)
+
+    def tracebacks(self) -> list[Traceback]:
+        found: list[Traceback] = []
+        for at, before, after in self._excerpts:
+            if traceback := last_traceback(before + after, at):
+                if found and found[-1].lines[-1].startswith(_CHAINED):
+                    found.pop()  # it was a link of this one's chain
+                found.append(traceback)
+        return found
+
+    def last_lines(self) -> list[str]:
+        return _lines(self._end)
+
+    def _extend(self, data: bytes) -> None:
+        if self._excerpts and len(after := self._excerpts[-1][2]) < _EXCERPT_BYTES:
+            after += data[:_EXCERPT_BYTES]
+        self._end += data[-_TAIL_BYTES:]
+        del self._end[:-_TAIL_BYTES]
+
+
+def last_traceback(output: bytes, at: float) -> Traceback | None:
+    lines = _lines(output)
+    bare = [_TORCH_PREFIX.sub("", line) for line in lines]
+    headers = [index for index, line in enumerate(bare) if _is_header(line)]
+    if not headers:
+        return None
+    start = last = headers.pop()
+    while headers and any(line.startswith(_CHAINED) for line in bare[max(start - 2, 0) : start]):
+        start = headers.pop()
+    end = last + 1
+    while end < len(bare) and bare[end].startswith(" "):
+        end += 1
+    # The message may have more lines, and nothing marks its end but torch's prefix.
+    prefixed = bool(re.search(r"\[rank\d+\]: ?" + re.escape(_HEADER), lines[last]))
+    limit = min(end + MESSAGE_LINES, len(lines))
+    end += 1
+    while end < limit and not (_LOG_LINE.match(lines[end]) or bare[end].startswith(_AFTERMATH)):
+        if prefixed and bare[end] == lines[end]:
+            break
+        end += 1
+    kept = [_HEADER, *(line for line in bare[start + 1 : end] if line.strip())]
+    return Traceback(at, kept, prefixed, start > 0 and bare[start - 1].startswith(_AFTERMATH))
+
+
+def error_line(traceback: str) -> str:
+    found = last_traceback(traceback.encode(errors="replace"), 0)
+    return found.error if found else traceback.strip().partition("\n")[0]
+
+
+def _is_header(line: str) -> bool:
+    # It can follow an unfinished progress bar. A DataLoader quotes its worker's as "Original".
+    return line.endswith(_HEADER) and not line.endswith(f"Original {_HEADER}")
+
+
+def _lines(raw: bytes | bytearray) -> list[str]:
+    text = _TERMINAL_CODES.sub("", raw.decode(errors="replace"))
+    return [shorten(line.rstrip(), 1000) for line in text.split("\n") if line.strip()]

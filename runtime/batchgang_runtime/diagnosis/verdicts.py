@@ -1,0 +1,225 @@
+"""Verdicts about ranks."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+
+from batchgang_runtime.diagnosis.events import NodeLost, NodeSignalled, RankExit
+from batchgang_runtime.diagnosis.exits.known_errors import advice_for
+from batchgang_runtime.model.batch import NODE_INDEX
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.phrases import count, describe_exit, numbered, shorten, signal_name
+from batchgang_runtime.model.variables import CPU_ADVICE
+from batchgang_runtime.model.verdict import (
+    EXIT_BAD_NODE,
+    Culprit,
+    Outcome,
+    Verdict,
+    bad_node,
+    misconfigured,
+    stopped,
+)
+from batchgang_runtime.protocol.control import Worker
+
+_ADVICE_BY_CODE = {
+    126: "Check that the command is executable and that a script starts with a #! line.",
+    127: "Check the command's spelling, and that it is installed on every node.",
+    128 + signal.SIGKILL: "batchgang did not send that signal. The kernel does when memory runs "
+    "out: see the host's kernel log.",
+    128 + signal.SIGSEGV: "Set PYTHONFAULTHANDLER=1 to see the Python stack of the crash.",
+}
+_STORE = " Rank 0 also hosts torch's store, so it must outlast the others' use of that."
+
+
+def succeeded(layout: Layout) -> Verdict:
+    ranks = "the only rank" if layout.world_size == 1 else f"all {layout.world_size} ranks"
+    return Verdict(Outcome.SUCCEEDED, 0, f"{ranks} on {count(layout.nodes, 'node')} exited 0")
+
+
+def how_it_ended(ended: RankExit) -> str:
+    how, error = describe_exit(_own_code(ended)), ended.report.error
+    if ended.report.worker and ended.report.worker.code is None:
+        how = "failed" if error or ended.report.asked else f"failed, and its launcher {how}"
+    return f"{how}: {shorten(error, 300)}" if error else how
+
+
+def crashed(culprit: RankExit, later: Sequence[RankExit]) -> Verdict:
+    """`later` are the other ranks that failed by themselves, echoes aside."""
+    summary = f"{_who(culprit)} {how_it_ended(culprit)}"
+    if later:
+        summary += f" ({numbered('rank', (each.true_rank for each in later))} failed after it)"
+    code = _job_exit_code(culprit)
+    own = _own_code(culprit)
+    advice = advice_for(culprit.report.known_error) or _ADVICE_BY_CODE.get(_as_shell(own), "")
+    if culprit.report.code == EXIT_BAD_NODE:
+        advice = f"Code {EXIT_BAD_NODE} would make Batch retry the job, so it is not passed on."
+    elif not advice and _order_may_mislead(culprit, later):
+        advice = (
+            f"Rank {later[0].true_rank} ended within a second too, and neither left a traceback, "
+            "so the order may mislead. Let the exception out, or print it, to be sure."
+        )
+    return _failed(summary, code, culprit, culprit.report.evidence, advice)
+
+
+def _order_may_mislead(first: RankExit, later: Sequence[RankExit]) -> bool:
+    """A script that swallows exceptions hides which rank failed and which only lost its peer."""
+    return bool(later) and (
+        first.report.code > 0
+        and not (first.report.raised or later[0].report.raised)
+        and first.report.evidence != later[0].report.evidence
+        and later[0].at - first.at < 1
+    )
+
+
+def crashed_slowly(culprit: RankExit) -> Verdict:
+    """It raised, but had not finished exiting when we stopped it."""
+    summary = f"{_who(culprit)} failed and was slow to exit: {shorten(culprit.report.error, 300)}"
+    if culprit.report.worker:  # only its launcher was
+        summary = f"{_who(culprit)} {how_it_ended(culprit)}"
+    killed_by_us = culprit.report.code <= 0 or culprit.report.code == 128 + signal.SIGTERM
+    code = 1 if killed_by_us else _job_exit_code(culprit)
+    advice = advice_for(culprit.report.known_error)
+    return _failed(summary, code, culprit, culprit.report.evidence, advice)
+
+
+def left_early(culprit: RankExit, victim: RankExit) -> Verdict:
+    if culprit.report.left_first is not None:
+        culprit = replace(
+            culprit, report=replace(culprit.report, worker=Worker(culprit.report.left_first))
+        )
+    return _failed(
+        f"{_who(culprit)} exited with code 0 while rank {victim.true_rank} still needed it",
+        _job_exit_code(victim),
+        culprit,
+        _as_seen_by(victim),
+        "Every rank must make the same collective calls: look for an early return, or for "
+        "ranks with different numbers of batches." + (_STORE if culprit.true_rank == 0 else ""),
+    )
+
+
+def stopped_answering(culprit: RankExit, victim: RankExit) -> Verdict:
+    return _failed(
+        f"{_who(culprit)} stopped answering: every other rank failed while waiting for a peer",
+        _job_exit_code(victim),
+        culprit,
+        _as_seen_by(victim),
+        "It was still running. Look for where it hangs or leaves the process group.",
+    )
+
+
+def lost_a_peer(victim: RankExit) -> Verdict:
+    return _failed(
+        f"{_who(victim)} failed while waiting for a peer, and no rank shows a cause of its own",
+        _job_exit_code(victim),
+        None,
+        victim.report.evidence,
+        advice_for(victim.report.known_error)
+        or "Look for ranks that make different collective calls, or for a network fault.",
+    )
+
+
+def _who(ended: RankExit) -> str:
+    return f"rank {ended.true_rank} (node {ended.node})"
+
+
+def _own_code(ended: RankExit) -> int:
+    worker = ended.report.worker
+    return ended.report.code if worker is None or worker.code is None else worker.code
+
+
+def _as_shell(code: int) -> int:
+    return 128 - code if code < 0 else code
+
+
+def _as_seen_by(victim: RankExit) -> str:
+    return f"As seen by {_who(victim)}:\n{victim.report.evidence}"
+
+
+def _job_exit_code(ended: RankExit) -> int:
+    code = _as_shell(ended.report.code)
+    return 1 if code == EXIT_BAD_NODE else code
+
+
+def _failed(summary: str, code: int, who: RankExit | None, evidence: str, advice: str) -> Verdict:
+    culprits = (Culprit(who.node, who.true_rank),) if who else ()
+    return Verdict(Outcome.FAILED, code, summary, culprits, evidence, advice)
+
+
+_PORT_ADVICE = "that the security group lets the nodes reach each other, port {port} included"
+
+
+def missing(nodes: Sequence[int], total: int, timeout_s: float, port: int) -> Verdict:
+    return bad_node(
+        f"{numbered('node', nodes)} did not join within {timeout_s:g} s "
+        f"({total - len(nodes)} of {total} joined)",
+        list(nodes),
+        f"Check the missing nodes' logs, and {_PORT_ADVICE.format(port=port)}. "
+        "If they are only slow to start, raise --join-timeout.",
+    )
+
+
+def misfit(node: int, reason: str) -> Verdict:
+    advice = f"Start every node with the same image and options, and its own {NODE_INDEX}."
+    return misconfigured(reason, [node], advice)
+
+
+def broken_gpus(node: int, fault: str) -> Verdict:
+    advice = f"Check the NVIDIA driver on that host. {CPU_ADVICE}"
+    return bad_node(f"node {node} cannot use its GPUs: {fault}", [node], advice)
+
+
+def lost(losses: Sequence[NodeLost], layout: Layout) -> Verdict:
+    first, nodes = losses[0], [loss.node for loss in losses]
+    if len(losses) == layout.nodes - 1 > 1 and all(loss.silent for loss in losses):
+        return bad_node(
+            f"the main node (node {layout.main_node}) is cut off: "
+            f"all {count(len(losses), 'other node')} fell silent",
+            [layout.main_node],
+            "Check the main node's network.",
+        )
+    summary = f"node {first.node} ({first.address}) was lost: {first.how}"
+    if len(losses) > 1:
+        summary += f"; {numbered('node', nodes[1:])} too"
+    advice = (
+        "Its network is down or its host is frozen. If it was only overloaded, "
+        "raise --node-timeout."
+        if first.silent
+        else "Its batchgang-node was killed or its host went down: see the end of its log."
+    )
+    return bad_node(summary, nodes, advice)
+
+
+def signalled_children(signals: Sequence[NodeSignalled]) -> Verdict:
+    first, nodes = signals[0], sorted({each.node for each in signals})
+    who = f"node {first.node} ({first.address})" if len(nodes) == 1 else numbered("node", nodes)
+    return bad_node(
+        f"{who} got {signal_name(first.number)} and the main node did not",
+        nodes,
+        "That usually means a host is being taken away. Run the job again.",
+    )
+
+
+def stopped_by(number: int, where: str) -> Verdict:
+    return stopped(f"the job was stopped by {signal_name(number)} on {where}", number)
+
+
+# What a child concludes when it has no main node to ask.
+
+
+def main_unreachable(
+    main_node: int, address: str, port: int, timeout_s: float, why: str
+) -> Verdict:
+    return bad_node(
+        f"could not join the main node (node {main_node}) at {address}:{port} "
+        f"within {timeout_s:g} s: {why}",
+        [main_node],
+        f"Check the main node's log, and {_PORT_ADVICE.format(port=port)}.",
+    )
+
+
+def main_lost(main_node: int, how: str) -> Verdict:
+    return bad_node(
+        f"the main node (node {main_node}) was lost: {how}",
+        [main_node],
+        "See the end of the main node's log.",
+    )

@@ -1,0 +1,188 @@
+"""The probe: a thread in a rank's process that sleeps until the agent asks what the rank is doing.
+
+It wraps no collective and adds nothing to a training step. It must never break a job, so every
+way in from the script's own threads swallows its errors.
+"""
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from batchgang_runtime.in_rank.channel import Channel
+from batchgang_runtime.in_rank.collectives import C10D, Collectives, recorder_dump
+from batchgang_runtime.in_rank.imports import after_import, import_without_collecting
+from batchgang_runtime.model import stacks
+from batchgang_runtime.model.phrases import shorten
+from batchgang_runtime.model.variables import PROBE_JOINED
+from batchgang_runtime.protocol import probe
+from batchgang_runtime.protocol.probe import DEEP, GLANCE, Attached, Look, RankSample
+from batchgang_runtime.protocol.wire import Message
+
+_STACK_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else 0
+_LOOK_S = 2.0
+_TEXT_CHARACTERS = 8000
+
+
+class Probe:
+    def __init__(self, socket_path: str) -> None:
+        self._socket_path = socket_path
+        self._channel: Channel | None = None
+        self._rank = int(os.environ["RANK"])
+        self._world_size = int(os.environ["WORLD_SIZE"])
+        self._has_joined = False
+        self._collectives = Collectives()
+        self._looking = threading.Lock()
+        self._served = threading.Event()
+
+    def install(self, *, dormant: bool) -> None:
+        """A `dormant` probe starts only if its process joins a process group."""
+        after_import(C10D, self._watch_joins)
+        import_without_collecting("torch")
+        os.register_at_fork(after_in_child=self._forked)
+        atexit.register(self._close)
+        # Runs before Python waits for other threads and exit handlers, either of which can hang.
+        getattr(threading, "_register_atexit", atexit.register)(self._leaving)
+        if not dormant:
+            self._start()
+
+    def _tell(self, message: Message) -> None:
+        if self._channel:
+            self._channel.send(message)
+
+    def _start(self) -> None:
+        self._channel = channel = Channel(self._socket_path)
+        attached = threading.Event()
+        # Unknown to `threading`, so that a script that joins or counts its threads never meets it.
+        _thread.start_new_thread(self._serve, (channel, threading.get_ident(), attached))
+        attached.wait(_LOOK_S)
+
+    def _serve(self, channel: Channel, main_thread: int, attached: threading.Event) -> None:
+        with contextlib.suppress(Exception):
+            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {_STACK_SIGNAL})
+            if _STACK_SIGNAL:
+                faulthandler.register(_STACK_SIGNAL, channel.fd)
+            thread = threading.get_native_id()
+            channel.send(Attached(os.getpid(), thread, self._rank, self._world_size, _STACK_SIGNAL))
+            attached.set()
+            for look in channel.receive():
+                with contextlib.suppress(Exception), self._looking:
+                    if isinstance(look, Look):
+                        self._answer(look, main_thread)
+        self._served.set()
+
+    def _answer(self, look: Look, main_thread: int) -> None:
+        with contextlib.suppress(Exception):
+            if look.dump_to and (dump := recorder_dump()):
+                Path(look.dump_to).write_bytes(dump)
+        others = sys._current_frames()
+        del others[threading.get_ident()]  # a frame that holds itself keeps the script's alive too
+        stack = stacks.walk(others.pop(main_thread, None))
+        self._tell(self._sample(stack, look.depth, others if look.depth == DEEP else {}))
+
+    def _sample(
+        self,
+        stack: list[FrameType],
+        depth: int,
+        others: dict[int, FrameType],
+        *,
+        leaving: bool = False,
+    ) -> RankSample:
+        frames, text = list(map(stacks.as_frame, stack)), ""
+        if error := _uncaught_exception():
+            steps = list(traceback.walk_tb(error.__traceback__))
+            stack, frames = [frame for frame, _ in steps], [stacks.as_frame(*s) for s in steps]
+            if depth == DEEP or leaving:
+                depth = DEEP
+                text = shorten("".join(traceback.format_exception(error)), _TEXT_CHARACTERS)
+        reading = self._collectives.read(stack, self._world_size, depth, failed=bool(error))
+        standing = probe.HAS_TORCH if "torch" in sys.modules else probe.STARTED
+        if self._has_joined or reading.call == probe.INIT:
+            standing = probe.JOINED if self._has_joined else probe.JOINING
+        return RankSample(
+            self._rank,
+            self._world_size,
+            standing,
+            depth == DEEP,
+            reading.issued,
+            reading.mark,
+            reading.waits,
+            reading.reached,
+            reading.call,
+            stacks.place_of(frames),
+            stacks.render(frames),
+            _describe_threads(others),
+            text,
+            leaving,
+        )
+
+    def _watch_joins(self, c10d: ModuleType) -> None:
+        """torch calls this function of its own as the default group comes and goes."""
+        original = c10d._update_default_pg
+
+        def update_default_pg(pg: Any) -> None:
+            original(pg)
+            with contextlib.suppress(Exception):
+                if pg is not None:
+                    self._joined(pg.rank(), pg.size())
+                self._report()
+
+        c10d.__dict__["_update_default_pg"] = update_default_pg
+
+    def _joined(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size, self._has_joined = rank, world_size, True
+        self._collectives.note_join()
+        os.environ[PROBE_JOINED] = "1"
+        if not self._channel:
+            self._start()
+
+    def _leaving(self) -> None:
+        with contextlib.suppress(Exception):
+            self._report(leaving=True)
+
+    def _report(self, *, leaving: bool = False) -> None:
+        if self._channel and self._looking.acquire(timeout=_LOOK_S):
+            try:
+                self._tell(self._sample([], GLANCE, {}, leaving=leaving))
+            finally:
+                self._looking.release()
+
+    def _close(self) -> None:
+        """Ends the thread: one that is inside torch as Python shuts down aborts the process."""
+        if self._channel:
+            self._channel.stop_receiving()
+            self._served.wait(_LOOK_S)
+
+    def _forked(self) -> None:
+        self._looking, self._served = threading.Lock(), threading.Event()
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+
+def _uncaught_exception() -> BaseException | None:
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, BaseException) or not error.__traceback__:
+        return None
+    # pytest and IPython set `last_value` too, for exceptions that they caught.
+    outermost = error.__traceback__.tb_frame
+    is_top = outermost.f_code.co_name in ("<module>", "_run_module_as_main")
+    return error if is_top and outermost.f_back is None else None
+
+
+def _describe_threads(threads: dict[int, FrameType]) -> str:
+    names = {each.ident: each.name for each in threading.enumerate()} if threads else {}
+    parts = [
+        f"thread {names.get(ident, ident)}:\n"
+        + stacks.render(list(map(stacks.as_frame, stacks.walk(frame))))
+        for ident, frame in threads.items()
+    ]
+    return shorten("\n".join(parts), _TEXT_CHARACTERS)

@@ -1,0 +1,27 @@
+"""This node's part of the job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchgang_runtime.model.bench_options import BenchOptions
+from batchgang_runtime.model.job_file import JobPlace
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.options import JobOptions
+from batchgang_runtime.protocol.control import Hello
+
+
+@dataclass(frozen=True)
+class NodeJob:
+    hello: Hello
+    options: JobOptions
+    command: Sequence[str]  # a submitted job's is empty until it has been fetched
+    environ: Mapping[str, str]
+    run_id: str
+    scratch: Path
+    place: JobPlace | None  # of a submitted job
+    bench: BenchOptions | None  # in place of the command
+
+
+def command_layout(hello: Hello) -> Layout:
+    return Layout(hello.nodes, hello.main_node, hello.ranks_per_node)

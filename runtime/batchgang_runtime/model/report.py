@@ -1,0 +1,46 @@
+"""The verdict as a JSON file, for programs."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from batchgang_runtime.model.bench import BenchResult
+from batchgang_runtime.model.check_summary import CheckSummary
+from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict
+from batchgang_runtime.protocol.wire import read_record
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    check: CheckSummary | None = None  # None if no check ran
+    job_id: str | None = None
+    attempt: int | None = None
+    nodes: int | None = None
+    world_size: int | None = None
+    bench: BenchResult | None = None
+    restarts: int = 0
+    stacks: str = ""  # every rank's, after a hang
+
+    def to_json(self) -> str:
+        data = asdict(self)
+        return json.dumps({"version": VERSION, **data.pop("verdict"), **data}, indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        data = json.loads(text)
+        verdict = Verdict(
+            Outcome(data["outcome"]),
+            data["exit_code"],
+            data["summary"],
+            tuple(Culprit(**culprit) for culprit in data["culprits"]),
+            data["evidence"],
+            data["advice"],
+        )
+        check = read_record(CheckSummary, data["check"]) if data["check"] else None
+        bench = read_record(BenchResult, data["bench"]) if data.get("bench") else None
+        facts = (data[name] for name in ("job_id", "attempt", "nodes", "world_size"))
+        job_id, attempt, nodes, world_size = facts
+        restarts, stacks = data.get("restarts", 0), data.get("stacks", "")
+        return cls(verdict, check, job_id, attempt, nodes, world_size, bench, restarts, stacks)

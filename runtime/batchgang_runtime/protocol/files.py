@@ -1,0 +1,60 @@
+"""What nodes say about getting ready, the checkpoint folder and uploading."""
+
+from dataclasses import dataclass
+
+from batchgang_runtime.protocol.wire import Message
+
+ANSWER_MARK = "batchgang-answer:"  # an image's own start-up code may print beside the S3 worker
+
+
+@dataclass(frozen=True)
+class Problem:
+    summary: str
+    advice: str = ""
+    evidence: str = ""
+    may_pass: bool = False  # another attempt may go better
+
+
+@dataclass(frozen=True)
+class Prepared(Message):
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Upload(Message):
+    """From the main node, once every rank has ended."""
+
+
+@dataclass(frozen=True)
+class Uploaded(Message):
+    problem: Problem | None = None
+
+
+class TransferError(Exception):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.summary)
+        self.problem = problem
+
+
+SHARED, CHOSEN, LOCAL = "shared", "chosen", "local"
+
+
+@dataclass(frozen=True)
+class CheckpointPlace(Message):
+    """From the main node's own agent, before it is `Prepared`."""
+
+    folder: str
+    kind: str
+    resumes: bool  # it is another job's
+
+
+@dataclass(frozen=True)
+class FindMark(Message):
+    """The main node has left a file with this number in the folder."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class MarkSought(Message):
+    problem: str  # empty if the node sees it

@@ -1,0 +1,57 @@
+"""What a node's processes tell the main node about how they train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from batchgang_runtime.protocol.wire import Message
+
+Tell = Callable[[Message], None]
+AFTERWARDS = "afterwards"  # the one topic of doubt that outlasts the forming of the group
+
+
+@dataclass(frozen=True)
+class Refusal(Message):
+    """Ends the job as misconfigured."""
+
+    summary: str
+    advice: str
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
+class GroupWarning(Message):
+    """A warning. Of those on one topic, only the first is shown."""
+
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Present(Message):
+    """A Python process that should join the job's group has started."""
+
+
+@dataclass(frozen=True)
+class TrainsAlone(Message):
+    """It is taking an optimizer step, and has not made a single collective call."""
+
+    place: str
+    in_group: bool
+
+
+@dataclass(frozen=True)
+class Communicates(Message):
+    """Takes back a TrainsAlone."""
+
+
+@dataclass(frozen=True)
+class Joining(Message):
+    """It is calling init_process_group."""
+
+    rank: int
+    world_size: int
+    slot: int | None  # the rank that it was started as; None if the command chose that
+    place: str
+    flaw: str = ""  # why this cannot be the job's group
+    certain: bool = True  # a command that starts its own workers may have reasons for a flaw
+    evidence: str = ""

@@ -1,0 +1,71 @@
+"""What nodes say about ranks that wait. While all is well they say nothing."""
+
+from dataclasses import dataclass, field
+
+from batchgang_runtime.protocol.probe import Wait
+from batchgang_runtime.protocol.wire import Message
+
+RUNNING = "running"
+SUSPENDED = "suspended"  # by a signal or a debugger
+HOLDS_GIL = "holds the GIL"
+LEAVING = "leaving"  # its Python is shutting down
+UNPROBED = "unprobed"
+EXITED = "exited"
+FAILED = "failed"
+
+REQUEST_KEY, ANSWER_KEY = "stacks/request", "stacks/answer.json"  # in a submitted job's folder
+SAME_STACK = "="  # as the view before it in the message
+
+
+def notice_after_s(hang_timeout_s: float) -> float:
+    return min(60.0, hang_timeout_s / 2 or 60.0)
+
+
+def folder_name(restart_count: int) -> str:
+    """Of a hang's files, in the output folder."""
+    return f"hang-after-restart-{restart_count}" if restart_count else "hang"
+
+
+@dataclass(frozen=True)
+class RankView:
+    rank: int
+    world_size: int  # 0 for a launcher and whatever else of a node is not a known worker
+    state: str
+    waits: tuple[Wait, ...] = ()
+    reached: dict[str, int] = field(default_factory=dict)
+    issued: int = 0
+    unchanged_s: float = 0.0  # since an operation of its own began or ended
+    idle_s: float = 0.0  # since it computed, read, wrote or printed
+    dry_s: float = 0.0  # since data moved in bulk, as in a collective that is only slow
+    busy: bool | None = None  # of late; None if it is too soon to tell
+    call: str = ""
+    place: str = ""
+    stack: str = ""
+    error: str = ""  # one line
+
+
+@dataclass(frozen=True)
+class Waiting(Message):
+    """Sent when it changes: whether a rank of this node has waited long enough for a notice."""
+
+    waiting: bool
+
+
+@dataclass(frozen=True)
+class StacksWanted(Message):
+    """Someone has sent this node the signal for it."""
+
+
+@dataclass(frozen=True)
+class Survey(Message):
+    number: int
+    save: bool = False  # also write stacks and flight recorders to the output folder
+
+
+@dataclass(frozen=True)
+class Views(Message):
+    """Answers a Survey, in as many parts as it takes."""
+
+    survey: int
+    ranks: tuple[RankView, ...]
+    last: bool

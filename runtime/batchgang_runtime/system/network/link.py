@@ -1,0 +1,86 @@
+"""One control connection: framed messages, and heartbeats in both directions."""
+
+import asyncio
+import time
+
+from batchgang_runtime.protocol import wire
+from batchgang_runtime.protocol.control import Heartbeat
+from batchgang_runtime.protocol.wire import Message, ProtocolError
+
+READ_BUFFER_BYTES = 8 * 1024
+_BEATS_PER_TIMEOUT = 5
+_BEAT_RANGE_S = (0.02, 3.0)
+_HEARTBEAT = wire.encode(Heartbeat())  # a main node has a thousand to send and read
+
+
+class LinkLostError(Exception):
+    def __init__(self, how: str, silent_since: float | None = None) -> None:
+        super().__init__(how)
+        self.silent_since = silent_since  # when the first heartbeat was missed
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._beat: asyncio.TimerHandle | None = None
+        self._missed_beats = 0
+        self._heard_at = time.monotonic()
+        self._silence: LinkLostError | None = None
+        # None on the main node's link to itself, which is no TCP connection.
+        self.local_address = _host(writer.get_extra_info("sockname"))
+        self.peer_address = _host(writer.get_extra_info("peername"))
+
+    def send(self, message: Message) -> None:
+        """Never waits: messages are few, and a peer that stops reading soon times out."""
+        self.send_encoded(wire.encode(message))
+
+    def send_encoded(self, frame: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(frame)
+
+    async def receive(self, limit: int = wire.MAX_MESSAGE_BYTES) -> Message:
+        """The next message that is not a heartbeat. Raises LinkLostError."""
+        try:
+            while True:
+                size = int.from_bytes(await self._reader.readexactly(wire.HEADER_BYTES), "big")
+                if size > limit:
+                    raise ProtocolError("oversized")
+                body = await self._reader.readexactly(size)
+                self._missed_beats, self._heard_at = 0, time.monotonic()
+                if body != _HEARTBEAT[wire.HEADER_BYTES :]:
+                    return wire.parse(body)
+        except ProtocolError as error:
+            self.close()
+            raise LinkLostError(f"it sent a bad message ({error})") from None
+        except (asyncio.IncompleteReadError, OSError):
+            self.close()
+            raise self._silence or LinkLostError("its connection closed") from None
+
+    def keep_alive(self, timeout_s: float, peer_timeout_s: float) -> None:
+        shortest, longest = _BEAT_RANGE_S
+        interval_s = min(timeout_s, peer_timeout_s) / _BEATS_PER_TIMEOUT
+        interval_s = max(shortest, min(interval_s, longest))
+
+        # Counting our own beats, not seconds, keeps a suspended or starved process from
+        # blaming its peers for the time that it was away.
+        def beat() -> None:
+            if self._missed_beats * interval_s >= timeout_s:
+                how = f"it was silent for {timeout_s:g} s"
+                self._silence = LinkLostError(how, self._heard_at + interval_s)
+                self._writer.transport.abort()
+                return
+            self._missed_beats += 1
+            self.send_encoded(_HEARTBEAT)
+            self._beat = asyncio.get_running_loop().call_later(interval_s, beat)
+
+        self._beat = asyncio.get_running_loop().call_later(interval_s, beat)
+
+    def close(self) -> None:
+        if self._beat:
+            self._beat.cancel()
+        self._writer.close()
+
+
+def _host(name: object) -> str | None:
+    return str(name[0]) if isinstance(name, tuple) else None

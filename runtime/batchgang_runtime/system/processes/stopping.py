@@ -1,0 +1,84 @@
+"""Ends a family of processes: SIGTERM, a grace period, then SIGKILL."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from batchgang_runtime.system.processes.children import Children
+from batchgang_runtime.system.processes.table import Process, Traits, read_traits, send_signal
+
+KILL_WAIT_S = 3.0
+
+
+async def stop_family(
+    children: Children,
+    grace_s: float,
+    *,
+    kill_wait_s: float = KILL_WAIT_S,
+    cut_short: Callable[[], bool] = bool,
+) -> list[int]:
+    """Returns the processes that even SIGKILL did not end in time."""
+    family = children.family()
+    traits = {each.pid: read_traits(each.pid) for each in family} if grace_s else {}
+    signalled: set[int] = set()
+    deadline = time.monotonic() + grace_s
+    pause_s = 0.005
+    while (family or children.running) and time.monotonic() < deadline and not cut_short():
+        for pid in due_for_sigterm(family, traits):
+            if pid not in signalled:
+                signalled.add(pid)
+                send_signal(pid, signal.SIGTERM)
+                send_signal(pid, signal.SIGCONT)  # a suspended process cannot act on it
+        await asyncio.sleep(pause_s)
+        pause_s = min(pause_s * 1.5, 0.1)
+        family = children.family()
+
+    deadline = time.monotonic() + kill_wait_s
+    while (family or children.running) and time.monotonic() < deadline:
+        for each in family:
+            send_signal(each.pid, signal.SIGKILL)
+        await asyncio.sleep(0.01)
+        family = children.family()
+    children.reap()
+    return [each.pid for each in family]
+
+
+def due_for_sigterm(family: Sequence[Process], traits: Mapping[int, Traits]) -> list[int]:
+    """`traits` describes the processes that were there when the stop began.
+
+    Signalling whole process groups would be simpler, but it kills a rank's DataLoader workers,
+    and torch answers that with an exception in the middle of the rank's last checkpoint. So a
+    process's own workers, and whatever it starts in order to save, are left to it while it lives.
+    A script behind a shell is signalled directly, as shells do not pass signals on.
+    """
+    alive = {each.pid for each in family}
+    known = {each.pid: traits[each.pid] for each in family if each.pid in traits}
+    written_pipes = {pipe for each in known.values() for pipe in each.output_pipes}
+    trainers = [each for each in family if each.pid in known and _is_trainer(known[each.pid])]
+    their_parents = {each.parent for each in trainers}
+
+    def must_wait(process: Process) -> bool:
+        own = known.get(process.pid)
+        if own is None:
+            return process.parent in alive
+        # The death of a `tee`, or of the parent in mp.spawn, would kill those who are saving.
+        if not own.handles_sigterm and (
+            own.input_pipe in written_pipes or process.pid in their_parents
+        ):
+            return True
+        parent = known.get(process.parent)
+        is_worker = (
+            (parent is not None and own.command == parent.command)
+            or "from multiprocessing." in own.command
+            or "torch_shm_manager" in own.command
+        )
+        return process.parent in alive and is_worker and not _is_trainer(own)
+
+    return [each.pid for each in family if not must_wait(each)]
+
+
+def _is_trainer(traits: Traits) -> bool:
+    """A worker of mp.spawn that expects the signal itself."""
+    spawned = "from multiprocessing.spawn" in traits.command
+    return spawned and traits.handles_sigterm and traits.name != "pt_data_worker"

@@ -1,0 +1,61 @@
+"""What a node reads from AWS: the job's description, code and secrets, and requests for stacks."""
+
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+from batchgang_runtime.model.job_file import JobFile, JobPlace
+from batchgang_runtime.protocol.files import Problem, TransferError
+from batchgang_runtime.workers.s3.aws import Progress, client, explained
+from batchgang_runtime.workers.s3.unpack import unpack
+
+_POLL_S = 5.0
+_S3_ADVICE = "Check that it still exists, and that the job's role may read it."
+
+
+def fetch_job(url: str, folder: str) -> dict[str, object]:
+    place = JobPlace.from_url(url)
+    with explained(f"reading {url}job.json", _S3_ADVICE):
+        s3 = client("s3")
+        text = s3.get_object(Bucket=place.bucket, Key=place.job_file_key)["Body"].read()
+    try:
+        job = JobFile.from_json(text)
+    except ValueError as why:
+        advice = "Submit with the version of batchgang that built the image, or deploy again."
+        raise TransferError(Problem(f"{url}job.json cannot be used: {why}", advice)) from None
+    secrets = {name: _secret(name, secret_id) for name, secret_id in job.secrets.items()}
+    if job.code_key:
+        where = {"Bucket": place.bucket, "Key": job.code_key}
+        with (
+            explained(f"downloading s3://{place.bucket}/{job.code_key}", _S3_ADVICE),
+            tempfile.TemporaryFile(dir=Path(folder).parent) as archive,
+        ):
+            progress = Progress("downloading the code", s3.head_object(**where)["ContentLength"])
+            s3.download_fileobj(**where, Fileobj=archive, Callback=progress)
+            archive.seek(0)
+            unpack(archive, Path(folder))
+    return {"job": job.to_json(), "secrets": secrets}
+
+
+def await_request(bucket: str, key: str, answered: str) -> str:
+    """Returns the first request at that key that is not the one already `answered`."""
+    s3 = client("s3")
+    while True:
+        with contextlib.suppress(Exception):  # mostly NoSuchKey
+            request: str = s3.get_object(Bucket=bucket, Key=key)["Body"].read(32).hex()
+            if request and request != answered:
+                return request
+        time.sleep(_POLL_S)
+
+
+def _secret(name: str, secret_id: str) -> str:
+    advice = "Check the id, and that it is among [access] secrets in batchgang.toml."
+    with explained(f"reading the secret {secret_id} for {name}", advice):
+        region = secret_id.split(":")[3] if secret_id.count(":") > 5 else None
+        answer = client("secretsmanager", region).get_secret_value(SecretId=secret_id)
+    value = answer.get("SecretString")
+    if not isinstance(value, str) or "\0" in value:
+        summary = f"the secret {secret_id} is not text, so it cannot be the variable {name}"
+        raise TransferError(Problem(summary, "Store it as a string."))
+    return value

@@ -1,0 +1,33 @@
+"""The process that talks to AWS. Usage: s3_worker.py TASK ARGUMENT...
+
+It prints its answer as JSON on standard output, and notices on standard error.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+
+def main(task: str, *arguments: str) -> None:
+    from batchgang_runtime.protocol.files import ANSWER_MARK, TransferError
+    from batchgang_runtime.workers.s3 import fetch, outputs
+
+    tasks: dict[str, Callable[..., object]] = {
+        "fetch": fetch.fetch_job,
+        "await-request": fetch.await_request,
+        "mirror": outputs.mirror,
+        "put": outputs.put_file,
+    }
+    try:
+        answer = {"result": tasks[task](*arguments)}
+    except TransferError as error:
+        answer = {"problem": asdict(error.problem)}
+    print(ANSWER_MARK + json.dumps(answer))
+
+
+if __name__ == "__main__":
+    sys.path[:] = [each for each in sys.path if each != str(Path(__file__).resolve().parent)]
+    sys.path.append(str(Path(__file__).parents[2]))
+    main(*sys.argv[1:])

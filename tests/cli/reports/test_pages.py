@@ -1,0 +1,96 @@
+import json
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from batchgang.reports.comparison import changes
+from batchgang.reports.files import read_report, write_page
+from batchgang.reports.page import render_page
+from batchgang_runtime.model.bench import BenchResult, Row
+from batchgang_runtime.model.check_summary import CheckSummary, Finding, NodeName, PairRate
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Outcome, Verdict
+
+MARKUP = '"><script src=x></script>'
+
+
+def report(nodes=4, gb_s=40.0, text="fine"):
+    check = CheckSummary(
+        *(True, "passed", text, text, nodes, 3.0, 2**30, gb_s, gb_s, 50.0, 25.0, text),
+        findings=(Finding("shm", "warning", text, (1,), text, text),),
+        nodes=tuple(NodeName(node, text, text) for node in range(nodes)),
+        pairs=tuple(PairRate(node, node + 1, 0, gb_s) for node in range(0, nodes, 2)),
+    )
+    rows = tuple(Row("gang", "all_reduce", 4**n, 1.0, gb_s, gb_s, 0) for n in range(5, 9))
+    verdict = Verdict(Outcome.SUCCEEDED, 0, f"{text}!", (), text, text)
+    return Report(verdict, check, text, 1, nodes, nodes, BenchResult(nodes, 1, 5, 1, rows, (text,)))
+
+
+def tags(page):
+    found, parser = [], HTMLParser()
+    parser.handle_starttag = lambda name, attributes: found.append((name, *dict(attributes)))
+    parser.feed(page)
+    return found
+
+
+def test_text_from_a_job_stays_text_and_the_page_needs_nothing_else():
+    plain, marked_up = (tags(render_page(report(text=t), report(text=t))) for t in ("x", MARKUP))
+    assert plain == marked_up
+    assert not {"script", "link", "src", "href"} & {word for tag in plain for word in tag}
+
+
+def test_the_line_rate_is_marked():
+    assert "line rate: 50 GB/s" in render_page(report())
+
+
+def test_every_kind_of_report_has_a_page():
+    whole = report()
+    assert render_page(replace(whole, bench=None)).count("<svg") == 2
+    assert "No check ran" in render_page(Report(whole.verdict))
+    assert "hung or failed" in render_page(report(gb_s=0.0))
+    assert len(render_page(report(nodes=1000))) < 600_000
+
+
+def test_a_collective_from_a_later_version_is_listed_but_not_drawn():
+    later = BenchResult(4, 1, 5, 1, (Row("gang", "scatter", 1024, 1.0, 1.0, 1.0, 0),))
+    assert "# scatter: " in render_page(replace(report(), bench=later))
+
+
+def test_a_page_does_not_replace_its_report(tmp_path):
+    (path := tmp_path / "report.json").write_text(report().to_json())
+    with pytest.raises(ConfigError, match="overwrite a report"):
+        write_page(path, report())
+    assert read_report(path) == report()
+
+
+def test_a_job_id_that_is_no_text_is_refused(tmp_path):
+    (path := tmp_path / "report.json").write_text(replace(report(), job_id=5).to_json())
+    with pytest.raises(ConfigError, match="not a batchgang report"):
+        read_report(path)
+
+
+def test_two_results_are_compared_where_they_overlap():
+    before, after = report(), report(gb_s=30.0)
+    after = replace(after, bench=replace(after.bench, rows=after.bench.rows[:1]))
+    assert [each.cells[2::3] for each in changes(before, after)] == [
+        ("", "-25%"),
+        ("", "-25%"),
+        ("1 KiB", "-25%"),
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_report_reads_back_however_a_shell_saved_it(tmp_path, encoding):
+    (tmp_path / "r").write_text(report().to_json(), encoding)
+    assert read_report(tmp_path / "r") == report()
+
+
+@pytest.mark.parametrize(
+    "change", [{"version": 2}, {"check": {"passed": 1}}, {"summary": 5}, {"culprits": None}]
+)
+def test_a_file_that_is_no_report_is_refused(tmp_path, change):
+    (tmp_path / "r").write_text(json.dumps(json.loads(report().to_json()) | change))
+    with pytest.raises(ConfigError):
+        read_report(tmp_path / "r")

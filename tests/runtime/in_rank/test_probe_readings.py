@@ -1,0 +1,132 @@
+"""The probe's reading of torch. NCCL's entries are written after torch's source, not recorded."""
+
+import pickle
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchgang_runtime.in_rank.collectives import C10D, Collectives, read_recorders
+from batchgang_runtime.in_rank.role import is_launcher
+from batchgang_runtime.model.stacks import Frame, from_faulthandler, place_of, render
+from batchgang_runtime.protocol.probe import DEEP, GLANCE, IF_UNFINISHED, pack, unpack
+
+MEMBERS = {"0": pack(range(4))}
+
+
+def entry(number, name="nccl:all_reduce", retired=False, pg_id=0, **more):
+    return {
+        "pg_id": pg_id,
+        "process_group": ("0", "default_pg"),
+        "collective_seq_id": number,
+        "profiling_name": name,
+        "retired": retired,
+        "time_created_ns": number,
+        **more,
+    }
+
+
+def dump(*entries, enqueued=9, completed=0):
+    status = {"last_enqueued_collective": enqueued, "last_completed_collective": completed}
+    return {"entries": entries, "pg_status": {"0": status, "1": status}}
+
+
+@pytest.mark.parametrize(
+    ("recorded", "expected"),
+    [
+        (dump(entry(1, retired=True), entry(2), entry(3)), [("all_reduce", 2, True)]),
+        (dump(entry(1, "nccl:all_reduce_barrier")), [("barrier", 1, True)]),
+        (dump(entry(1, "nccl:recv 1<-0", is_p2p=True)), [("recv", None, False)]),
+        (dump(entry(1, "nccl:coalesced", is_p2p=True)), [("coalesced", None, False)]),
+        (dump(entry(1, state="completed")), []),
+        (dump(entry(1, "nccl:send 0->1"), entry(1, "nccl:coalesced", retired=True)), []),
+        (dump(entry(1), enqueued=0), []),  # captured in a CUDA graph
+        (dump(entry(1), entry(1, retired=True, pg_id=1)), []),  # the group was made anew
+        (dump(entry(1, "gloo:reduce"), entry(2, "gloo:reduce", True)), [("reduce", 1, True)]),
+        (dump(entry(1, "gloo:reduce", True), entry(2, "gloo:reduce", True), completed=1), []),
+        ({"entries": [{"another": "format"}]}, []),
+    ],
+)
+def test_only_what_is_truly_unfinished_is_a_wait(recorded, expected):
+    waits = read_recorders([recorded], MEMBERS, {"0": 9}).waits
+    assert [(each.op, each.number, each.certain) for each in waits] == expected
+
+
+def test_a_destroyed_groups_entries_are_no_wait():
+    assert read_recorders([dump(entry(1))], {}, {}).waits == ()
+    assert read_recorders([dump(entry(1))], MEMBERS, {"0": 0}).waits == ()
+
+
+class Group:
+    _device_types = ("cpu",)
+    count = 0
+
+    def _get_backend(self, device):
+        return self
+
+    def _get_sequence_number_for_group(self):
+        return self.count
+
+
+def test_a_healthy_job_never_pays_for_the_recorder_and_its_count_always_grows(monkeypatch):
+    group, dumps, status = Group(), [], {}
+    world = SimpleNamespace(pg_names={group: "0"})
+    recorder = SimpleNamespace(
+        _dump_fr_trace=lambda *how: dumps.append(how) or pickle.dumps({"pg_status": {"0": status}})
+    )
+    monkeypatch.setitem(sys.modules, C10D, SimpleNamespace(_world=world))
+    monkeypatch.setitem(sys.modules, "torch._C", SimpleNamespace(_distributed_c10d=recorder))
+    collectives, issued = Collectives(), []
+    for group.count in (5, 900, 3, 4):
+        issued.append(collectives.read([], 2, IF_UNFINISHED, failed=False).issued)
+    assert (issued, dumps) == ([5, 900, 903, 904], [])
+    collectives.read([], 2, IF_UNFINISHED, failed=False)
+    assert dumps == [(False, False, False)]  # the status, without the entries
+    status["last_enqueued_collective"] = 4
+    for depth, reads_entries in [(GLANCE, 0), (IF_UNFINISHED, 1), (IF_UNFINISHED, 0), (DEEP, 1)]:
+        dumps.clear()
+        collectives.read([], 2, depth, failed=False)
+        assert dumps.count((True, False, False)) == reads_entries
+
+
+@given(st.sets(st.integers(0, 60)))
+def test_members_survive_packing(ranks):
+    assert list(unpack(pack(list(ranks)))) == sorted(ranks)
+
+
+def test_regular_groups_pack_small():
+    assert pack(range(3, 8000, 8)) == (3, 7996, 8)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("python /opt/bin/torchrun train.py", True),
+        ("python -u -W ignore -m deepspeed.launcher.launch", True),
+        ("python -mtorch.distributed.run", True),
+        ("python -u train.py torchrun", False),
+        ("python", False),
+    ],
+)
+def test_launchers_are_told_from_their_workers(line, expected):
+    assert is_launcher(line.split()) is expected
+
+
+def test_the_place_is_the_users_innermost_line():
+    library = "/opt/env/lib/python3.12/site-packages/"
+    frames = from_faulthandler(
+        [
+            "Current thread 0x01 (most recent call first):",
+            '  File "/x/probe.py", line 1 in _serve',
+            "Thread 0x02 (most recent call first):",
+            f'  File "{library}torch/utils/data/dataloader.py", line 3 in __next__',
+            f'  File "{library}lightning/loop.py", line 8 in run',
+            '  File "/code/train.py", line 41 in <module>',
+        ]
+    )
+    assert place_of(frames) == "train.py:41"
+    assert place_of([Frame("<frozen runpy>", 1, "run"), *frames[1:]]) == "loop.py:8"
+    assert render(frames).splitlines()[1] == "lightning/loop.py:8 in run"
+    assert len(render(frames * 400).splitlines()) < 70

@@ -1,0 +1,119 @@
+import sys
+
+import pytest
+
+from batchgang_runtime.system.scripts import CHECK_WORKER
+from support.gang import TRAIN, exit_codes
+
+CORRUPT_ONE_SUM = """
+import torch.distributed as dist
+def corrupt(tensor, *args, real=dist.all_reduce, **kwargs):
+    real(tensor, *args, **kwargs)
+    if tensor.numel() > 1000: tensor.view(-1)[-7] += 1
+dist.all_reduce = corrupt
+"""
+HANG_IN_ALL_REDUCE = """
+import torch.distributed as dist
+dist.all_reduce = lambda *args, **kwargs: time.sleep(600)
+"""
+
+
+def with_one_sabotaged(gang, code, *options):
+    sabotage = gang.sabotage_check(code)
+    return [gang.node(0, 2, TRAIN, *options), gang.node(1, 2, TRAIN, *options, env=sabotage)]
+
+
+def trained(runs):
+    return ["] training" in run.output for run in runs]
+
+
+def test_the_check_runs_before_the_command_and_is_reported(gang):
+    runs = gang.nodes(2, TRAIN, "--min-bandwidth", "0.0001")
+    assert exit_codes(runs) == [0, 0]
+    assert runs[0].output.index("check passed") < runs[0].output.index("] training")
+    check = gang.report["check"]
+    assert (check["passed"], check["backend"], check["transport"]) == (True, "gloo", "tcp")
+    assert check["busbw_gb_s"] == check["network_gb_s"] > 0
+
+
+def test_a_single_process_claims_no_bandwidth(gang):
+    run = gang.single(TRAIN, "--min-bandwidth", "5")
+    assert run.wait() == 0
+    assert "--min-bandwidth has no effect on a single node" in run.output
+    assert gang.report["check"]["busbw_gb_s"] is gang.report["check"]["network_gb_s"] is None
+
+
+@pytest.mark.parametrize(("mode", "code"), [("strict", 75), ("warn", 0)])
+def test_too_little_bandwidth_stops_the_job_unless_it_only_warns(gang, mode, code):
+    runs = gang.nodes(2, TRAIN, "--min-bandwidth", "9000", "--check", mode)
+    assert exit_codes(runs) == [code, code]
+    assert "under --min-bandwidth 9000" in runs[0].output
+    assert "cannot single one out" in runs[0].output
+    assert trained(runs) == [mode == "warn"] * 2
+    assert gang.report["check"]["passed"] is False
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "said"),
+    [
+        (CORRUPT_ONE_SUM, "1 of 262144 sums were wrong"),
+        ("os.abort()", "killed by SIGABRT"),
+        ("os._exit(0)", "exited with code 0"),
+    ],
+    ids=["wrong sum", "crash", "silent exit"],
+)
+def test_a_failed_check_names_the_node_and_nothing_trains(gang, sabotage, said):
+    runs = with_one_sabotaged(gang, sabotage)
+    assert exit_codes(runs) == [75, 75]
+    assert gang.blame == ("bad_node", 75, [(1, None)])
+    assert said in runs[0].verdict
+    assert trained(runs) == [False, False]
+
+
+def test_a_check_that_hangs_stops_the_job(gang):
+    runs = with_one_sabotaged(gang, HANG_IN_ALL_REDUCE, "--check-timeout", "15")
+    assert exit_codes(runs) == [75, 75]
+    assert "the check hung" in runs[0].verdict
+    assert trained(runs) == [False, False]
+
+
+def test_warn_goes_on_after_a_hang_with_nothing_of_the_check_left(gang):
+    look = ["sh", "-c", "echo training; while [ ! -e go ]; do sleep 0.05; done"]
+    sabotage = gang.sabotage_check("time.sleep(600)")
+    runs = gang.nodes(2, look, "--check", "warn", "--check-timeout", "1", env=sabotage)
+    runs[0].wait_for("] training")
+    assert not [each for each in gang.processes() if CHECK_WORKER in each.info["cmdline"]]
+    (gang.folder / "go").touch()
+    assert exit_codes(runs) == [0, 0]
+    assert "warning: the check hung" in runs[0].output
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error_that_says_why(gang):
+    gang.pretend_gpus(1)
+    # With a CUDA build and real GPUs, an id that none has keeps them from torch.
+    run = gang.single(TRAIN, env={"CUDA_VISIBLE_DEVICES": "GPU-00000000"})
+    assert run.wait() == 78
+    assert "CPU-only build" in run.verdict or "cannot use GPU 0" in run.verdict
+    assert gang.report["check"]["backend"] == "nccl"
+    assert trained([run]) == [False]
+
+
+def test_the_check_uses_the_commands_own_python(gang):
+    bare = gang.program("python3", f'exec {sys.executable} -S "$@"')
+    run = gang.single([bare, "-c", "print('training')"])
+    assert run.wait() == 78
+    assert "torch is not installed" in run.verdict
+    assert "pip install torch" in run.verdict
+    assert gang.single([bare, "-c", "pass"], "--check-python", sys.executable).wait() == 0
+
+
+def test_a_shell_command_is_checked_with_the_first_python_that_has_torch(gang):
+    gang.program("python", f'exec {sys.executable} -S "$@"')
+    assert gang.single(["sh", "-c", "true"]).wait() == 0
+    assert gang.report["check"]["passed"]
+
+
+def test_a_crash_on_every_node_is_not_retried(gang):
+    runs = gang.nodes(2, TRAIN, "--check-python", "/bin/false")
+    assert exit_codes(runs) == [78, 78]
+    assert "every node exited with code 1" in runs[0].verdict

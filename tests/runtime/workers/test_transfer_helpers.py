@@ -1,0 +1,146 @@
+"""What the node's short-lived processes do in images that are not like ours."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from botocore.exceptions import ClientError, NoCredentialsError
+
+from batchgang_runtime.agent import requirements
+from batchgang_runtime.coordinator import transfers
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import stopped
+from batchgang_runtime.protocol.files import TransferError
+from batchgang_runtime.system import s3
+from batchgang_runtime.workers.s3.aws import explained
+from batchgang_runtime.workers.s3.snapshot import FileFaultError, Snapshot
+
+
+@pytest.fixture(autouse=True)
+def plain_processes(monkeypatch, tmp_path):
+    """The real `capture` needs a process whose children are all its own."""
+
+    async def capture(children, argv, environ, timeout_s, on_errors=None):
+        errors = subprocess.PIPE if on_errors else subprocess.STDOUT
+        done = subprocess.run(argv, env=environ, stdout=subprocess.PIPE, stderr=errors, text=True)
+        return done.returncode, done.stdout
+
+    monkeypatch.setattr(s3, "capture", capture)
+    monkeypatch.setattr(requirements, "capture", capture)
+    monkeypatch.chdir(tmp_path)
+
+
+def install(python, text, **variables):
+    Path("needs.txt").write_text(f"--no-index\n{text}\n")
+    environ, overlay = {**os.environ, **variables}, Path("env").absolute()
+    work = requirements.install_requirements(
+        None, python, "needs.txt", overlay, environ, time.monotonic() + 600
+    )
+    return {**environ, **asyncio.run(work)}
+
+
+def test_requirements_keep_what_the_image_installed_for_its_user(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", "--system-site-packages", "image"],
+        check=True,
+    )
+    packages = tmp_path / "user/lib/python{}.{}/site-packages".format(*sys.version_info)
+    packages.mkdir(parents=True)
+    (packages / "users_torch.py").touch()
+    (packages / "pip").symlink_to(Path(pytest.importorskip("pip").__file__).parent)
+    Path("glob.py").write_text("raise SystemExit('the job has a module of this name')")
+    with zipfile.ZipFile("tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    python = str(tmp_path / "image/bin/python")
+    environ = install(python, "./tiny-1-py3-none-any.whl", PYTHONUSERBASE=str(tmp_path / "user"))
+    subprocess.run(["python", "-c", "import tiny, users_torch"], env=environ, check=True)
+
+
+def test_a_secret_in_pips_complaint_is_hidden():
+    with pytest.raises(TransferError) as failed:
+        install(sys.executable, "./${TOKEN}/tiny-1-py3-none-any.whl", TOKEN="hush-4f1c9a")
+    evidence = failed.value.problem.evidence
+    assert "${TOKEN}/tiny" in evidence and "hush" not in evidence
+
+
+def test_the_s3_worker_outlasts_an_image_that_prints_and_a_job_that_shadows(tmp_path, monkeypatch):
+    for name in ("site", "output"):
+        Path(name).mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import atexit; print('Welcome', end=''); atexit.register(print, 'Bye')"
+    )
+    Path("tarfile.py").write_text("raise SystemExit('the job has a module of this name')")
+    # What `ENV PYTHONPATH=$PYTHONPATH:/site` leaves: the empty entry is the working folder.
+    monkeypatch.setenv("PYTHONPATH", f":{tmp_path}/site")
+    work = s3.S3Worker(None, print).run(600, "mirror", "output", "bucket", "jobs/", "ledger")
+    assert asyncio.run(work) == 0
+
+
+def refusal(status, code):
+    response = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return ClientError(response, "GetObject")
+
+
+@pytest.mark.parametrize(
+    ("error", "may_pass", "advice"),
+    [
+        (refusal(403, "AccessDenied"), False, "the role"),
+        (refusal(400, "ThrottlingException"), True, "route"),
+        (refusal(400, "RequestTimeout"), True, "route"),
+        (refusal(503, "SlowDown"), True, "route"),
+        (NoCredentialsError(), True, "job role"),
+    ],
+)
+def test_only_a_fault_that_may_pass_earns_a_retry(error, may_pass, advice):
+    with pytest.raises(TransferError) as failed, explained("reading", "Check the role."):
+        raise error
+    assert failed.value.problem.may_pass is may_pass and advice in failed.value.problem.advice
+
+
+def test_a_log_that_grows_is_read_as_it_was():
+    Path("log").write_bytes(b"one two")
+    with Snapshot(Path("log")) as snapshot, Path("log").open("ab", buffering=0) as log:
+        start = snapshot.read(4)
+        log.write(b" three")
+        assert (start, snapshot.read(), snapshot.read(4)) == (b"one ", b"two", b"")
+
+
+@pytest.mark.parametrize("rewritten", [b"", b"ONE TWO"])
+def test_a_file_that_is_rewritten_in_place_is_not_read_torn(rewritten):
+    Path("model").write_bytes(b"one two")
+    os.utime("model", (0, 0))
+    with Snapshot(Path("model")) as snapshot:
+        snapshot.read(4)
+        Path("model").write_bytes(rewritten)
+        with pytest.raises(FileFaultError, match="rewritten"):
+            snapshot.read(4)
+
+
+def test_a_report_that_is_stuck_does_not_hold_back_the_outputs(monkeypatch):
+    async def finish():
+        ordered = asyncio.Event()
+
+        async def after_the_order(value, *_):
+            await ordered.wait()
+            return value
+
+        roster = SimpleNamespace(broadcast=lambda _: ordered.set())
+        options = SimpleNamespace(transfer_timeout=1)
+        gang = SimpleNamespace(roster=roster, options=options, until=after_the_order)
+        program = SimpleNamespace(
+            report_place=("bucket", "key"), publish=after_the_order, published=after_the_order
+        )
+        return await asyncio.wait_for(transfers.Transfers(gang, program).finish(report), 60)
+
+    report = Report(stopped("SIGTERM", 15))
+    monkeypatch.setattr(transfers, "_HEAD_START_S", 0.01)
+    assert asyncio.run(finish()) == report
