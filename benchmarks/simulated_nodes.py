@@ -11,6 +11,7 @@ from batchgang_runtime.protocol.files import Prepared
 from batchgang_runtime.system.network.dialer import dial
 from batchgang_runtime.system.network.interfaces import LOOPBACK
 from batchgang_runtime.system.network.link import Link
+from batchgang_runtime.system.network.tcp import Network
 
 PROCS = 8
 _FRAME = '  File "train.py", line 41, in step\n    loss = model(batch).loss\n'
@@ -30,11 +31,11 @@ class SimulatedNode:
         self.joined_at = self.started_at = self.finished_at = 0.0
 
     async def live(self, port: int) -> None:
-        link = self._link = await dial(LOOPBACK, port, self._hello, 60, lambda _: None)
+        link = self._link = await dial(Network(), LOOPBACK, port, self._hello, 60, lambda _: None)
         self.joined_at = time.monotonic()
         link.send(Prepared())
         while not self.finished_at:
-            match await link.receive():
+            match (await link.receive()).message:
                 case control.Start():
                     self.started_at = time.monotonic()
                 case control.Stop():

@@ -1,9 +1,11 @@
+import contextlib
 import os
 
 import pytest
 from hypothesis import settings
 
 from support.gang import Gang
+from support.in_memory.job import Job
 from support.network import Network, namespaces_work
 
 pytest_plugins = ["fake_aws.fixtures"]
@@ -26,6 +28,13 @@ def gang(tmp_path):
     """Starts real nodes, and fails the test if they leave a process behind."""
     with Gang(tmp_path) as gang:
         yield gang
+
+
+@pytest.fixture
+def in_memory(tmp_path):
+    """Makes jobs whose nodes run in this process, with a fake clock."""
+    with contextlib.ExitStack() as jobs:
+        yield lambda *nodes, **settings: jobs.enter_context(Job(tmp_path, *nodes, **settings))
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import OPTIONS, read_value
 from batchgang_runtime.model.phrases import describe_exit
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Outcome, bad_node, render
-from batchgang_runtime.system.processes.signals import stop_signals_held
+from batchgang_runtime.model.verdict import Cause, Outcome, bad_node, render
+from batchgang_runtime.system.processes.signals import signals_held
 
 __all__ = ["ConfigError", "JobFailedError", "launch"]
 
@@ -61,7 +61,8 @@ def launch(
         file = Path(scratch, "report.json")
         code = _run_node([f"--report={file}", "--", *command], environ, cwd)
         if not file.exists():
-            raise JobFailedError(Report(bad_node(f"batchgang-node {describe_exit(code)}", [], "")))
+            summary = f"batchgang-node {describe_exit(code)}"
+            raise JobFailedError(Report(bad_node(Cause.NODE_LOST, summary, [], "")))
         report = Report.from_json(file.read_text(encoding="utf-8"))
     if report.verdict.outcome is not Outcome.SUCCEEDED:
         raise JobFailedError(report)
@@ -111,7 +112,7 @@ def _run_node(
     # -I keeps the user's own random.py or queue.py from shadowing Python's.
     argv = [sys.executable, "-I", "-c", _START_NODE, str(Path(__file__).parents[1]), *arguments]
     try:
-        with stop_signals_held():
+        with signals_held():
             node = subprocess.Popen(
                 argv, env=environ, cwd=cwd, stdin=subprocess.PIPE, start_new_session=True
             )

@@ -8,9 +8,10 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
-    # Hold stop signals until their handlers exist. Until then PID 1 would never see them, and
+    # Hold signals until their handlers exist. Until then PID 1 would never see them, and
     # any other process would die without a verdict. The imports below take most of that time.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
+    held = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, held)
 
     # asyncio does without ssl, which costs a node megabytes and is never used here.
     sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]

@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from batchgang_runtime.agent.agent import Agent
-from batchgang_runtime.agent.launcher_scan import looking_out
+from batchgang_runtime.agent.machine import Machine
 from batchgang_runtime.arguments import parse_arguments, require_command
-from batchgang_runtime.coordinator.coordinator import Coordinator
 from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.recognise import options_for
@@ -28,25 +27,23 @@ from batchgang_runtime.model.options import (
 )
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.tags import child_tag
-from batchgang_runtime.model.verdict import Verdict
 from batchgang_runtime.protocol.control import PROTOCOL, Hello
 from batchgang_runtime.system.gpus import Gpus, find_gpus
 from batchgang_runtime.system.network.dialer import UnreachableError, dial
-from batchgang_runtime.system.network.link import Link
 from batchgang_runtime.system.program import Program, run_program
 
 
 def run_node(argv: Sequence[str], environ: Mapping[str, str], *, has_caller: bool = False) -> int:
     """Returns the exit code. A caller gets a report from every node, not only the main one."""
-    return run_program(partial(_live, argv, environ, has_caller), environ)
+    return run_program(partial(_run, argv, environ, has_caller), environ)
 
 
-async def _live(
+async def _run(
     argv: Sequence[str], environ: Mapping[str, str], has_caller: bool, program: Program
 ) -> Report:
     flags, command = parse_arguments(argv)
     if has_caller or batch.may_be_main(environ):  # first, so that bad input gets a report too
-        program.report_to(report_option(flags, environ))
+        await program.reports.add_file(report_option(flags, environ))
     options = resolve_options(flags, environ)
     url = environ.get(JOB_URL) if not command else None
     place = read_value(JOB_URL, url, JobPlace.from_url) if url else None
@@ -57,52 +54,50 @@ async def _live(
     identity = batch.read_identity(environ)
     if not identity.is_main:
         program.console.tag = child_tag(identity.node)
-        if not has_caller:
-            program.report_file = None
     elif place:
-        program.report_place = (place.bucket, place.report_key(identity.attempt))
+        program.reports.add_object(place.bucket, place.report_key(identity.attempt))
     if not batch.is_multi_node_job(environ):
         program.console.say("no AWS Batch multi-node variables are set: running as a single node")
 
     gpus = await program.signals.unless_stopped(find_gpus(program.children, environ))
     options = options_for(command, options, identity.nodes, len(gpus.ids), Surroundings(environ))
-    hello = _hello(identity, options, gpus)
+    hello = hello_of(identity, options, gpus)
     # Nodes that were given no job id must still agree on one.
     run_id = identity.job_id or (batch.new_job_id("run") if identity.nodes == 1 else "none")
     with tempfile.TemporaryDirectory(prefix="batchgang-", ignore_cleanup_errors=True) as scratch:
         job = NodeJob(hello, options, command, environ, run_id, Path(scratch), place, bench)
-        return await (_lead(job, program) if identity.is_main else _follow(job, identity, program))
+        return await take_part(job, identity, program, Machine(job, program))
 
 
-async def _lead(job: NodeJob, program: Program) -> Report:
+async def take_part(job: NodeJob, identity: Identity, program: Program, machine: Machine) -> Report:
+    """Runs this node's agent until the job ends, and on the main node the coordinator too."""
+    if not identity.is_main:
+        return await _follow(job, identity, program, machine)
+    from batchgang_runtime.coordinator.coordinator import Coordinator  # children do without it
+
     coordinator = Coordinator(job, program)
-    link = await coordinator.open()
-    report, _ = await asyncio.gather(coordinator.run(), _serve(job, link, program))
+    agent = Agent(job.hello, await coordinator.open(), program, machine)
+    report, _ = await asyncio.gather(coordinator.run(), agent.run())
     return report
 
 
-async def _serve(job: NodeJob, link: Link, program: Program) -> Verdict:
-    with looking_out(program.children, link.send):
-        return await Agent(job, link, program).run()
-
-
-async def _follow(job: NodeJob, identity: Identity, program: Program) -> Report:
+async def _follow(job: NodeJob, identity: Identity, program: Program, machine: Machine) -> Report:
     assert identity.main_address
     address, port = identity.main_address, job.options.port or DEFAULT_PORT
     timeout_s = job.options.join_timeout
     try:
-        dialling = dial(address, port, job.hello, timeout_s, program.console.say)
+        dialling = dial(program.network, address, port, job.hello, timeout_s, program.console.say)
         link = await program.signals.unless_stopped(dialling)
     except UnreachableError as why:
         return Report(
             verdicts.main_unreachable(identity.main_node, address, port, timeout_s, str(why))
         )
     program.console.say(f"joined the main node (node {identity.main_node}) at {address}:{port}")
-    verdict = await _serve(job, link, program)
+    verdict = await Agent(job.hello, link, program, machine).run()
     return Report(verdict, job_id=job.run_id, attempt=identity.attempt, nodes=identity.nodes)
 
 
-def _hello(identity: Identity, options: JobOptions, gpus: Gpus) -> Hello:
+def hello_of(identity: Identity, options: JobOptions, gpus: Gpus) -> Hello:
     return Hello(
         protocol=PROTOCOL,
         job_id=identity.job_id,

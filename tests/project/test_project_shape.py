@@ -19,7 +19,7 @@ def libraries_loaded_by(*modules):
 
 
 def test_the_supervisor_needs_only_the_standard_library():
-    modules = ("batchgang_runtime.node", "batchgang_runtime.coordinator.check.run")
+    modules = ("batchgang_runtime.node", "batchgang_runtime.coordinator.coordinator")
     assert libraries_loaded_by(*modules) == {"batchgang_runtime"}
 
 

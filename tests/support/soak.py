@@ -31,7 +31,9 @@ def draw(seed):
     chance = random.Random(seed)
     real_torch = seed % 10 == 9
     nodes = chance.randint(2, 3 if real_torch else 6)
-    layout = Layout(nodes, chance.randrange(nodes), 1 if real_torch else chance.randint(1, 3))
+    layout = Layout.main_first(
+        nodes, chance.randrange(nodes), 1 if real_torch else chance.randint(1, 3)
+    )
     delays_s = {
         node: chance.choice([0, 0, 0.05, 0.4]) for node in chance.sample(range(nodes), nodes)
     }
@@ -94,7 +96,9 @@ def play(job, gang):
         for node, delay_s in job.delays_s.items():
             time.sleep(delay_s)
             if job.node_faults.get(node) != "missing":
-                runs[node] = gang.node(node, layout.nodes, command, *options, main=layout.main_node)
+                runs[node] = gang.node(
+                    node, layout.node_count, command, *options, main=layout.main_node
+                )
         main = runs[layout.main_node]
         for node in runs.keys() & job.node_faults.keys():
             _strike(job, runs[node], job.node_faults[node], main)

@@ -27,10 +27,10 @@ from batchgang.submit.notices import Notices
 from batchgang.submit.plan import plan_job
 from batchgang.submit.spec import JobSpec, option_variables
 from batchgang.watch.explain.words import usage
-from batchgang.watch.follow import EXIT_INTERRUPTED
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import gb_s
+from batchgang_runtime.model.verdict import EXIT_INTERRUPTED
 
 _QUIET = Notices(logging.getLogger("batchgang"))  # four times the same would only be noise
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")

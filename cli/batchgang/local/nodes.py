@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import shutil
 import signal
 import sys
@@ -12,21 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from batchgang.local.plan import MAIN_NODE
-from batchgang_runtime.coordinator.checkpoints import NOT_KEPT
-from batchgang_runtime.model.tags import MAIN, without_routine_lines
+from batchgang_runtime.model.tags import split_off_own_lines, without_routine_lines
 from batchgang_runtime.system.output.console import STDERR, STDOUT
 from batchgang_runtime.system.output.lines import MAX_LINE_BYTES
 from batchgang_runtime.system.output.relay import Relay
-from batchgang_runtime.system.output.writer import DROPPED
 from batchgang_runtime.system.processes.limits import allow_open_files
-from batchgang_runtime.system.processes.signals import SIGNALS, on_stack_signals, stop_signals_held
+from batchgang_runtime.system.processes.signals import signals_held
 from batchgang_runtime.system.processes.table import send_signal
 from batchgang_runtime.system.program import Program
 
 # A node's longest line: every byte escaped, and a tag.
 _LINE_LIMIT = 4 * MAX_LINE_BYTES + 100
-_DROP_NOTICE = re.compile(rb"^(%b.*\n)" % re.escape(DROPPED), re.MULTILINE)
-_UNTRUE_HERE = f"{MAIN}{NOT_KEPT}\n".encode()  # this machine's disk stays
 _STOP_MARGIN_S = 20.0  # what a healthy node may need beyond the grace period
 
 
@@ -50,11 +45,9 @@ class LocalNodes:
     async def run(self, argv: Sequence[str], environments: Sequence[Mapping[str, str]]) -> None:
         """Returns when every node has ended or has overstayed."""
         allow_open_files(2 * len(environments) + 256)
-        for number in SIGNALS:  # nodes inherit this, and are safe until they have their handlers
-            signal.signal(number, signal.SIG_IGN)
         for node, environ in enumerate(environments):  # the main node first, as on Batch
             self._start(node, argv, environ)
-        on_stack_signals(lambda: self._signal(MAIN_NODE, SIGNALS[0]))
+        self._program.signals.on_stacks_wanted = partial(self._signal, MAIN_NODE, signal.SIGUSR1)
         self._program.signals.listen(self._forward)
         await self._wait(lambda: MAIN_NODE in self.exit_codes)
         self.gave_up = MAIN_NODE not in self.exit_codes
@@ -73,7 +66,7 @@ class LocalNodes:
             relay.close()
 
     def _start(self, node: int, argv: Sequence[str], environ: Mapping[str, str]) -> None:
-        with stop_signals_held():
+        with signals_held():
             child = self._program.children.spawn(argv, environ, partial(self._ended, node))
         self._pids[node] = child.pid
         for pipe, fd in ((child.stdout, STDOUT), (child.stderr, STDERR)):
@@ -81,10 +74,9 @@ class LocalNodes:
             self._relays.append(Relay(pipe, partial(self._deliver, fd), congested, _LINE_LIMIT))
 
     def _deliver(self, fd: int, lines: bytes) -> None:
-        console = self._program.console
-        for at, part in enumerate(_DROP_NOTICE.split(lines) if DROPPED in lines else [lines]):
-            shown = without_routine_lines(part).replace(_UNTRUE_HERE, b"") if fd == STDERR else part
-            console.write(fd, shown, essential=at % 2 == 1)
+        shown = without_routine_lines(lines) if fd == STDERR else lines
+        for part, is_ours in split_off_own_lines(shown):
+            self._program.console.write(fd, part, essential=is_ours)
 
     def _ended(self, node: int, code: int) -> None:
         self.exit_codes[node] = code

@@ -11,7 +11,7 @@ from batchgang_runtime.model.batch import Identity
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import OPTIONS, JobOptions
 from batchgang_runtime.model.phrases import count
-from batchgang_runtime.model.variables import VISIBLE_DEVICES
+from batchgang_runtime.model.variables import DISK_IS_KEPT, VISIBLE_DEVICES
 from batchgang_runtime.system.gpus import Gpus
 from batchgang_runtime.system.network.interfaces import LOOPBACK
 from batchgang_runtime.system.output.console import WAIT_FOR_READER
@@ -71,6 +71,7 @@ def node_environments(
             **batch.batch_variables(Identity(nodes, node, MAIN_NODE, LOOPBACK, job_id, 1, token)),
             VISIBLE_DEVICES: ",".join(share),
             WAIT_FOR_READER: "1",
+            DISK_IS_KEPT: "1",
         }
         for node, share in enumerate(shares.by_node)
     ]

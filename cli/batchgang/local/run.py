@@ -18,7 +18,7 @@ from batchgang_runtime.model.bench_options import bench_wanted
 from batchgang_runtime.model.options import option_flags, report_option, resolve_options
 from batchgang_runtime.model.phrases import count, describe_exit
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Verdict, bad_node
+from batchgang_runtime.model.verdict import Cause, Verdict, bad_node
 from batchgang_runtime.system.gpus import find_gpus
 from batchgang_runtime.system.network.ports import claim_port
 from batchgang_runtime.system.program import Program, run_program
@@ -38,7 +38,7 @@ async def _run(
     environ: Mapping[str, str],
     program: Program,
 ) -> Report:
-    program.report_to(report_option(flags, environ))
+    await program.reports.add_file(report_option(flags, environ))
     options = resolve_options(flags, environ)
     if not bench_wanted({}, command, environ):
         require_command(command, "batchgang local --nodes 2")
@@ -76,7 +76,8 @@ def _lost_node(exit_codes: Mapping[int, int]) -> Verdict:
     node = MAIN_NODE if main_was_killed else next(iter(exit_codes))
     who = f"the main node (node {node})" if node == MAIN_NODE else f"node {node}"
     how = describe_exit(exit_codes[node]) if node in exit_codes else "does not answer"
-    return bad_node(f"{who} was lost: its batchgang-node {how}", [node], "")
+    cause = Cause.MAIN_NODE_LOST if node == MAIN_NODE else Cause.NODE_LOST
+    return bad_node(cause, f"{who} was lost: its batchgang-node {how}", [node], "")
 
 
 def _cores() -> int:

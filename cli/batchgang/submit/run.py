@@ -16,7 +16,7 @@ from batchgang.watch import api
 from batchgang.watch.follow import follow
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, misconfigured
+from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, bad_input
 from batchgang_runtime.system.report_store import prepare_report, write_report
 
 
@@ -48,7 +48,7 @@ def run_submit(
     except ConfigError as error:
         if report_file and not isinstance(error, SubmitInDoubtError):
             with suppress(OSError):  # the refusal matters more
-                write_report(report_file, Report(misconfigured(str(error), [], error.advice)))
+                write_report(report_file, Report(bad_input(error)))
         raise
     notices.say(f"submitted {spec.job_name} as job {job_id}")
     if detach:

@@ -21,9 +21,14 @@ from batchgang.watch.logs.events import Polled, Selection, job_events
 from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.logs.printer import LogPrinter, Style
 from batchgang.watch.terminal import Terminal
-from batchgang_runtime.model.verdict import Verdict, render
+from batchgang_runtime.model.verdict import (
+    EXIT_INTERRUPTED,
+    Outcome,
+    Verdict,
+    outcome_of_line,
+    render,
+)
 
-EXIT_INTERRUPTED = 130
 _EXPLAIN_EVERY_S = 30
 _MOST_CULPRITS_QUOTED = 3
 
@@ -137,7 +142,7 @@ def _with_last_words(end: Ending, logged: dict[int, list[str]]) -> Verdict:
     main_said = logged.get(main_node, [])
     quotes = []
     is_reported = end.reported and end.reported.verdict.exit_code
-    if main_said and not is_reported and not main_said[0].startswith("SUCCEEDED"):
+    if main_said and not is_reported and outcome_of_line(main_said[0]) is not Outcome.SUCCEEDED:
         quotes += [f"node {main_node} said: {main_said[0]}", *main_said[1:-1]]  # less its exit code
     dissent = [
         f"node {node} said: {said[0]}"

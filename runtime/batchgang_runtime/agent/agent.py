@@ -2,145 +2,191 @@
 
 import asyncio
 import signal
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from batchgang_runtime.agent.check_process import CheckProcess
-from batchgang_runtime.agent.network_variables import network_variables
-from batchgang_runtime.agent.node_files import NodeFiles
-from batchgang_runtime.agent.rank import Rank
-from batchgang_runtime.agent.rank_group import start_ranks
-from batchgang_runtime.agent.rank_monitor import RankMonitor
+from batchgang_runtime.agent.machine import Machine
+from batchgang_runtime.agent.rank_group import RankGroup
+from batchgang_runtime.agent.states import State, new_state_machine
 from batchgang_runtime.diagnosis import verdicts
-from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import numbered
-from batchgang_runtime.model.variables import OUTPUT_DIR
-from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.model.state_machine import IllegalMoveError
+from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
-from batchgang_runtime.protocol.control import Finish, Kill, Signalled, Start, Stop, Stopped
-from batchgang_runtime.protocol.files import FindMark, Upload
-from batchgang_runtime.protocol.hangs import StacksWanted, Survey, Views, folder_name
+from batchgang_runtime.protocol.control import Finish, Hello, Kill, Signalled, Start, Stop, Stopped
+from batchgang_runtime.protocol.files import FindMark, MarkSought, Problem, Upload, Uploaded
+from batchgang_runtime.protocol.hangs import StacksWanted, Survey, Views
+from batchgang_runtime.protocol.wire import Envelope, Message
 from batchgang_runtime.system.network.link import Link, LinkLostError
-from batchgang_runtime.system.processes.signals import on_stack_signals
-from batchgang_runtime.system.processes.stopping import stop_family
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import in_background
 
-_LEFTOVER_GRACE_S = 2.0
+_OWN_STOP = Stop(job_failed=True)  # for a node that stops without an order
 
 
 class Agent:
-    def __init__(self, job: NodeJob, link: Link, program: Program) -> None:
-        self._porter = NodeFiles(job, program, link.send)
-        self._hello = job.hello
+    """Runs on every node. It decides what happens there and when; `machine` does it.
+
+    The check or the ranks of the moment say everything under the number of the generation that
+    started them, so the coordinator can tell if any of it comes late.
+    """
+
+    def __init__(self, hello: Hello, link: Link, program: Program, machine: Machine) -> None:
+        self._hello = hello
         self._link = link
-        self._program = program
-        self._network: dict[str, str] | None = None
-        self._check = CheckProcess(program, link.send)
-        self._ranks: list[Rank] = []
-        self._lookout: RankMonitor | None = None
-        self._seeking: asyncio.Task[None] | None = None
+        self._console = program.console
+        self._signals = program.signals
+        self._machine = machine
+        self._states = new_state_machine()
+        self._generation = 0
+        self._check: CheckProcess | None = None
+        self._ranks: RankGroup | None = None
         self._out_of_grace = False
-        self._stopping: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[tuple[int, ...]] | None = None
+        self._keeping_files: asyncio.Task[None]
+        self._uploading: asyncio.Task[Problem | None] | None = None
+
+    @property
+    def _state(self) -> State:
+        return self._states.state
 
     async def run(self) -> Verdict:
-        self._program.signals.listen(self._on_signal)
-        on_stack_signals(lambda: self._link.send(StacksWanted()))
-        self._porter.prepare()
-        heard_verdict = False
+        self._keeping_files = in_background(self._prepare_and_mirror())
+        self._signals.listen(self._on_signal)
+        self._signals.on_stacks_wanted = lambda: self._send(StacksWanted())
         try:
             verdict, heard_verdict = await self._follow_orders(), True
         except LinkLostError as lost:
-            verdict = verdicts.main_lost(self._hello.main_node, str(lost))
-            if received := self._program.signals.received:
-                verdict = verdicts.stopped_by(received[0], f"node {self._hello.node}")
-            elif self._ranks:
-                self._program.console.say(f"{verdict.summary}; stopping this node's ranks")
-            self._program.console.hurry()
+            verdict, heard_verdict = self._verdict_without_main(lost), False
+        self._states.enter(State.FINISHED)
         self._link.close()
-        await self._stop()
-        await self._porter.close(all_ranks_ended=heard_verdict)
+        await self._stop(_OWN_STOP)
+        # A node that has lost the main node still saves what it has.
+        if await self._upload() is None:
+            await self._machine.files.tidy(all_ranks_ended=heard_verdict)
         return verdict
 
     async def _follow_orders(self) -> Verdict:
         while True:
-            match await self._link.receive():
-                case OpenCheck() | Start() if self._program.signals.received:
-                    pass
-                case OpenCheck(main_address=address):
-                    self._stopping, self._out_of_grace = None, False
-                    self._check.open(self._job(address))
-                case CheckOrder() as order:
-                    self._check.pass_on(order)
-                case FindMark(number):
-                    self._seeking = in_background(self._porter.find_mark(number))
-                case Start() as order:
-                    self._start(order)
-                case Survey() as order if self._lookout:
-                    self._lookout.survey(order)
-                case Survey(number):
-                    self._link.send(Views(number, (), last=True))
-                case Stop(job_failed, grace_s):
-                    if job_failed:
-                        self._program.console.hurry()
-                    self._stop(grace_s).add_done_callback(self._confirm_stop)
-                case Kill():
-                    self._out_of_grace = True
-                case Upload():
-                    self._porter.upload_the_rest()
-                case Finish(outcome=outcome, exit_code=code, summary=summary):
-                    return Verdict(Outcome(outcome), code, summary)
+            order = self._accept(await self._link.receive())
+            if isinstance(order, Finish):
+                outcome, cause = Outcome(order.outcome), Cause(order.cause)
+                return Verdict(outcome, order.exit_code, order.summary, cause=cause)
+            self._obey(order)
 
-    def _start(self, order: Start) -> None:
+    def _accept(self, envelope: Envelope) -> Message:
+        """Raises for an order that does not fit. If it were ignored, the gang could hang."""
+        order, generation = envelope.message, envelope.generation
+        if generation < self._generation or not self._states.expects(order):
+            raise IllegalMoveError(
+                f"got {type(order).__name__} for generation {generation} "
+                f"while {self._state.value} in generation {self._generation}"
+            )
+        self._generation = generation
+        return order
+
+    def _obey(self, order: Message) -> None:
+        send = partial(self._link.send, generation=self._generation)
+        own_address = self._link.local_address
+        match order:
+            case FindMark() | OpenCheck() | CheckOrder() | Start() if (
+                self._state is State.SIGNALLED
+            ):
+                pass  # the main node will hear of the signal, and wait for none of these
+            case FindMark(number):
+                in_background(self._find_mark(number))
+            case OpenCheck(main_address):
+                self._begin(State.CHECKING)
+                self._check = self._machine.open_check(own_address or main_address, send)
+            case CheckOrder() if self._check:
+                self._check.pass_on(order)
+            case Start(master_address=address):
+                self._begin(State.TRAINING)
+                own_address = own_address or address
+                self._ranks = self._machine.start_ranks(order, self._generation, own_address, send)
+            case Survey() if self._ranks:
+                self._ranks.survey(order)
+            case Survey(number):
+                send(Views(number, (), last=True))
+            case Stop(job_failed):
+                if job_failed:
+                    self._console.hurry()
+                if self._state in (State.CHECKING, State.TRAINING):
+                    self._states.enter(State.STOPPING)
+                self._stop(order).add_done_callback(
+                    lambda done: done.cancelled() or send(Stopped(done.result()))
+                )
+            case Kill():
+                self._out_of_grace = True
+            case Upload():
+                self._states.enter(State.UPLOADING)
+                self._upload().add_done_callback(
+                    lambda done: done.cancelled() or send(Uploaded(done.result()))
+                )
+
+    def _begin(self, state: State) -> None:
+        self._states.enter(state)
         self._stopping, self._out_of_grace = None, False
-        job, send = self._job(order.master_address), self._link.send
-        own_address = self._link.local_address or order.master_address
-        self._ranks = start_ranks(job, order, own_address, self._program, send)
-        folder = Path(job.environ[OUTPUT_DIR], folder_name(order.restart_count))
-        console = self._program.console
-        self._lookout = RankMonitor(self._ranks, job.hello.nodes, order, folder, console, send)
 
-    def _job(self, main_address: str) -> NodeJob:
-        """The prepared job, with the network's variables."""
-        job = self._porter.job
-        if self._network is None:
-            own_address = self._link.local_address or main_address
-            self._network = network_variables(job, own_address, self._program.console)
-        return replace(job, environ={**job.environ, **self._network, **self._check.remedies})
+    def _send(self, message: Message) -> None:
+        self._link.send(message, self._generation)
 
     def _on_signal(self, number: int) -> None:
         # Sent first, so that the main node never takes the exits that follow for a success.
-        self._link.send(Signalled(number))
-        if self._program.signals.received.count(signal.SIGINT) > 1:
+        self._send(Signalled(number))
+        if self._signals.received.count(signal.SIGINT) > 1:
             self._out_of_grace = True
-        self._stop()
+        if self._state not in (State.SIGNALLED, State.UPLOADING, State.FINISHED):
+            self._states.enter(State.SIGNALLED)
+            self._stop(_OWN_STOP)
 
-    def _confirm_stop(self, stopping: "asyncio.Task[None]") -> None:
-        if not stopping.cancelled():
-            stopping.result()
-            self._link.send(Stopped())
+    def _verdict_without_main(self, lost: LinkLostError) -> Verdict:
+        self._console.hurry()
+        if self._signals.received:
+            return verdicts.stopped_by(self._signals.received[0], f"node {self._hello.node}")
+        verdict = verdicts.main_lost(self._hello.main_node, str(lost))
+        if self._ranks:
+            self._console.say(f"{verdict.summary}; stopping this node's ranks")
+        return verdict
 
-    def _stop(self, grace_s: float | None = None) -> "asyncio.Task[None]":
+    async def _prepare_and_mirror(self) -> None:
+        prepared = await self._machine.files.prepare()
+        self._send(prepared)
+        if not prepared.problem:
+            if self._state is State.PREPARING:
+                self._states.enter(State.IDLE)
+            await self._machine.files.keep_mirroring()
+
+    async def _find_mark(self, number: int) -> None:
+        self._send(MarkSought(await self._machine.files.find_mark(number)))
+
+    def _stop(self, order: Stop) -> "asyncio.Task[tuple[int, ...]]":
+        """Joins the stop that is under way, if there is one. The result is the surviving pids."""
         if self._stopping is None:
-            if self._lookout:
-                self._lookout.close()
-                self._lookout = None
-            self._program.children.reap()  # a rank that has already ended was not asked to
-            for rank in self._ranks:
-                rank.mark_asked_to_stop()
-            self._stopping = asyncio.create_task(
-                self._end_processes(grace_s or self._hello.grace_s)
-            )
+            self._stopping = in_background(self._end_processes(self._check, self._ranks, order))
+            self._check = self._ranks = None
         return self._stopping
 
-    async def _end_processes(self, grace_s: float) -> None:
-        await self._check.close()
-        if not any(rank.running for rank in self._ranks):
-            grace_s = min(grace_s, _LEFTOVER_GRACE_S)
-        survivors = await stop_family(
-            self._program.children, grace_s, cut_short=lambda: self._out_of_grace
-        )
+    async def _end_processes(
+        self, check: CheckProcess | None, ranks: RankGroup | None, order: Stop
+    ) -> tuple[int, ...]:
+        survivors = []
+        if check:
+            survivors = await check.stop(order.kill_wait_s)
+        elif ranks:
+            grace_s = self._hello.grace_s if order.grace_s is None else order.grace_s
+            survivors = await ranks.stop(grace_s, order.kill_wait_s, lambda: self._out_of_grace)
         if survivors:
-            self._program.console.warn(f"SIGKILL has not ended {numbered('pid', survivors)}")
-        for rank in self._ranks:
-            rank.close()
+            self._console.warn(f"SIGKILL has not ended {numbered('pid', survivors)}")
+        if self._state is State.STOPPING:
+            self._states.enter(State.IDLE)
+        return tuple(survivors)
+
+    def _upload(self) -> "asyncio.Task[Problem | None]":
+        self._uploading = self._uploading or in_background(self._upload_the_rest())
+        return self._uploading
+
+    async def _upload_the_rest(self) -> Problem | None:
+        self._keeping_files.cancel()
+        await asyncio.wait([self._keeping_files])
+        return await self._machine.files.upload_the_rest()

@@ -1,10 +1,9 @@
-"""The agent's side of the check: it starts this node's check host and passes messages on."""
+"""The agent's side of the check: it starts this node's check process and passes messages on."""
 
 import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
 
 from batchgang_runtime.diagnosis.exits.evidence import examine
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
@@ -16,10 +15,9 @@ from batchgang_runtime.protocol.check import (
     CheckNews,
     CheckOrder,
     CheckProcessFailed,
-    LimitP2p,
     backend_for,
 )
-from batchgang_runtime.protocol.control import RELEASE_WAIT_S
+from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.output.console import STDERR
 from batchgang_runtime.system.output.lines import tagged
 from batchgang_runtime.system.output.relay import Relay
@@ -29,29 +27,32 @@ from batchgang_runtime.system.scripts import CHECK_WORKER
 
 
 class CheckProcess:
-    def __init__(self, program: Program, send: Callable[[wire.Message], None]) -> None:
-        self.remedies: dict[str, str] = {}  # variables without which the check failed
+    """Starts the process at once, and owns it until `stop`."""
+
+    def __init__(self, job: NodeJob, program: Program, send: Send) -> None:
         self._program = program
         self._send = send
         self._errors = Tail()
         self._relays: list[Relay] = []
-        self._orders: int | None = None
         self._unsent = bytearray()
+        self._stopping = False
+        reading, self._orders = os.pipe()
+        os.set_blocking(self._orders, False)
+        try:
+            self._start(job, reading)
+        finally:
+            os.close(reading)
 
-    def open(self, job: NodeJob) -> None:
+    def _start(self, job: NodeJob, orders: int) -> None:
         chosen = job.options.check_python
         first, *others = [chosen] if chosen else pythons_for(job.command, job.environ)
         argv = [first, CHECK_WORKER, backend_for(job.hello), str(job.hello.nodes), *others]
         environ = {**job.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(job.scratch)}
-        reading, self._orders = os.pipe()
-        os.set_blocking(self._orders, False)
         try:
-            child = self._program.children.spawn(argv, environ, self._ended, stdin=reading)
+            child = self._program.children.spawn(argv, environ, self._ended, stdin=orders)
         except OSError as error:
             self._send(CheckProcessFailed(check.BAD_TORCH, f"cannot run {first}: {error.strerror}"))
             return
-        finally:
-            os.close(reading)
         tag = f"[check {job.hello.node}] ".encode() if environ.get("NCCL_DEBUG") else None
         self._relays = [
             Relay(child.stdout, self._on_news, line_limit=wire.MAX_MESSAGE_BYTES),
@@ -59,31 +60,28 @@ class CheckProcess:
         ]
 
     def pass_on(self, order: CheckOrder) -> None:
-        if isinstance(order, LimitP2p):
-            self.remedies = check.P2P_LIMITS.get(order.limit, {})
-        elif self._orders is not None:
-            self._unsent += wire.to_json(order) + b"\n"
-            asyncio.get_running_loop().add_writer(self._orders, self._write, self._orders)
+        self._unsent += wire.to_json(order) + b"\n"
+        asyncio.get_running_loop().add_writer(self._orders, self._write)
 
-    async def close(self) -> None:
-        if self._orders is None:
-            return
-        orders, self._orders = self._orders, None
-        asyncio.get_running_loop().remove_writer(orders)
-        await stop_family(self._program.children, 0, kill_wait_s=RELEASE_WAIT_S)
-        os.close(orders)
+    async def stop(self, kill_wait_s: float) -> list[int]:
+        """Returns the pids that SIGKILL has not ended."""
+        self._stopping = True
+        asyncio.get_running_loop().remove_writer(self._orders)
+        survivors = await stop_family(self._program.children, 0, kill_wait_s=kill_wait_s)
+        os.close(self._orders)
         for relay in self._relays:
             relay.close()
+        return survivors
 
-    def _write(self, orders: int) -> None:
+    def _write(self) -> None:
         try:
-            del self._unsent[: os.write(orders, self._unsent)]
+            del self._unsent[: os.write(self._orders, self._unsent)]
         except BlockingIOError:
             return
         except OSError:  # its exit says the rest
             self._unsent.clear()
         if not self._unsent:
-            asyncio.get_running_loop().remove_writer(orders)
+            asyncio.get_running_loop().remove_writer(self._orders)
 
     def _on_news(self, lines: bytes) -> None:
         for line in lines.splitlines():
@@ -97,8 +95,8 @@ class CheckProcess:
             self._program.console.write(STDERR, tagged(tag, lines))
 
     def _ended(self, code: int) -> None:
-        """The host never exits by itself, so even code 0 is a failure."""
-        if self._orders is not None:
+        """The process never exits by itself, so even code 0 is a failure."""
+        if not self._stopping:
             for relay in self._relays:
                 relay.catch_up()
             found = examine(code, Tail(), self._errors, "", time.monotonic())

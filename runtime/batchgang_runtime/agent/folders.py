@@ -1,6 +1,5 @@
 """The folders that ranks are given for their outputs and checkpoints."""
 
-import asyncio
 import contextlib
 import re
 import shutil
@@ -40,10 +39,10 @@ class JobFolders:
         self._workspace = Path(tempfile.mkdtemp(prefix=f"{self._name}-", dir=runs))
         return _make(self._workspace / "code")
 
-    async def remove_workspace(self) -> None:
+    def remove_workspace(self) -> None:
         """A host that is kept warm would fill up otherwise."""
         if self._workspace:
-            await asyncio.to_thread(shutil.rmtree, self._workspace, ignore_errors=True)
+            shutil.rmtree(self._workspace, ignore_errors=True)
 
     def create(self, environ: Mapping[str, str], checkpoint_id: str | None) -> dict[str, str]:
         """Returns the variables, as absolute paths."""

@@ -17,10 +17,10 @@ from batchgang_runtime.launchers.recognise import recognise
 from batchgang_runtime.launchers.topology import read_topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.variables import PROBE_SOCKET
-from batchgang_runtime.protocol.groups import GroupWarning, Tell
+from batchgang_runtime.protocol.groups import GroupWarning
+from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.processes.children import Children
 from batchgang_runtime.system.scripts import RANK_STARTUP
-from batchgang_runtime.system.tasks import in_background
 
 _EARLY_S, _EARLY_INTERVAL_S, _INTERVAL_S = 30.0, 0.4, 3.0
 _SHUT_OUT = (
@@ -29,24 +29,13 @@ _SHUT_OUT = (
 )
 
 
-@contextlib.contextmanager
-def looking_out(children: Children, tell: Tell) -> Iterator[None]:
-    task = in_background(_keep_looking(children, tell))
-    try:
-        yield
-    finally:
-        task.cancel()
-
-
-async def _keep_looking(children: Children, tell: Tell) -> None:
+async def scan_for_launchers(children: Children, tell: Send) -> None:
+    """Runs from the start of the ranks until it is cancelled."""
     judged: set[int] = set()
-    idle_at = time.monotonic()
+    started_at = time.monotonic()
     while True:
-        early = time.monotonic() - idle_at < _EARLY_S
+        early = time.monotonic() - started_at < _EARLY_S
         await asyncio.sleep(_EARLY_INTERVAL_S if early else _INTERVAL_S)
-        if not children.running:
-            idle_at = time.monotonic()
-            continue
         pythons = dict(_outermost_pythons(children))
         for pid in pythons.keys() - judged:
             with contextlib.suppress(OSError, ValueError, TypeError):  # gone, or not our variable
@@ -65,7 +54,7 @@ def _outermost_pythons(children: Children) -> Iterator[tuple[int, list[str]]]:
             yield process.pid, argv
 
 
-def _judge(pid: int, argv: list[str], tell: Tell) -> None:
+def _judge(pid: int, argv: list[str], tell: Send) -> None:
     environ = dict(each.partition("=")[::2] for each in _words(pid, "environ"))
     topology = read_topology(environ)
     if not topology or RANK_STARTUP in environ.get("PYTHONPATH", ""):

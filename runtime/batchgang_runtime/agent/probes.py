@@ -7,12 +7,13 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from batchgang_runtime.model.variables import PROBE_JOINED, PROBE_SOCKET, PROBE_SPAWNS_RANKS
 from batchgang_runtime.protocol import probe, wire
 from batchgang_runtime.protocol.probe import Attached, Look, RankSample, Wait
+from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.scripts import RANK_STARTUP
 
 OFF_SWITCH = "BATCHGANG_NO_PROBE"
@@ -25,7 +26,7 @@ _MOST_DUMP_LINES = 2000
 class ProbedProcess:
     """One Python process, and the latest that it has said."""
 
-    def __init__(self, connection: socket.socket, tell: Callable[[wire.Message], None]) -> None:
+    def __init__(self, connection: socket.socket, tell: Send) -> None:
         self.attached = Attached(0, 0, 0, 0, 0)
         self.sample = RankSample(0, 0, probe.STARTED)
         self.error = ""  # its uncaught exception
@@ -107,7 +108,7 @@ class ProbedProcess:
 class Probes:
     """`tell` gets what code in the ranks has to say to the main node."""
 
-    def __init__(self, tell: Callable[[wire.Message], None]) -> None:
+    def __init__(self, tell: Send) -> None:
         self.processes: list[ProbedProcess] = []  # in order of their start
         self._tell = tell
         self._listener: socket.socket | None = None

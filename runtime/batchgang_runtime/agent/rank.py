@@ -8,7 +8,7 @@ import math
 import shutil
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from batchgang_runtime.diagnosis.exits.probe_evidence import (
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.protocol.control import Exited, Worker
-from batchgang_runtime.protocol.wire import Message
+from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.memory import oom_kills
 from batchgang_runtime.system.output.console import STDERR, STDOUT, Console
 from batchgang_runtime.system.output.lines import tagged
@@ -44,7 +44,7 @@ class Rank:
         number: int,
         per_node: bool,
         console: Console,
-        send: Callable[[Message], None],
+        send: Send,
     ) -> None:
         """A command that runs `per_node` is a launcher, and `number` is its node's rank."""
         self.number = number

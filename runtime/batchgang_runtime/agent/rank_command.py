@@ -18,7 +18,7 @@ from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.tags import WARNING
 
 
-def adapt(
+def rank_command(
     job: NodeJob, placement: Placement, local_rank: int, say: Callable[[str], None]
 ) -> tuple[Sequence[str], dict[str, str]]:
     """Raises ConfigError for a launcher's file that contradicts the job."""
@@ -29,7 +29,7 @@ def adapt(
         return with_local_rank(job.command, style, local_rank) if style else job.command, variables
 
     variables |= torchrun_defaults(topology)
-    variables[PEERS] = ",".join(placement.peers)
+    variables[PEERS] = ",".join(placement.order.peers)
     variables["PET_LOCAL_ADDR"] = placement.own_address  # or torchrun advertises a host name
     launch = recognise(job.command, Surroundings(job.environ))
     if launch is None:
@@ -37,7 +37,7 @@ def adapt(
 
     fit = launch.fit(Shape(topology.nodes, topology.gpus, topology.procs))
     fitted = launch.prepare(topology)
-    if topology.node_rank == 0 and not placement.restart_count:
+    if topology.node_rank == 0 and not placement.generation:
         for correction in fit.corrections:
             say(correction)
         for warning in fit.warnings:
@@ -49,13 +49,14 @@ def adapt(
 def _topology(job: NodeJob, placement: Placement) -> Topology:
     hello, options = job.hello, job.options
     return Topology(
-        nodes=hello.nodes,
+        nodes=placement.layout.node_count,
         node_rank=placement.layout.node_rank(placement.node),
         procs=hello.procs,
         gpus=hello.gpus,
-        master_address=placement.master_address,
-        master_port=placement.master_port,
+        master_address=placement.order.master_address,
+        master_port=placement.order.master_port,
         scratch=str(job.scratch),
+        generation=placement.generation,
         per_node=hello.per_node,
         procs_chosen=options.procs is not None,
         framework_defaults=not options.no_framework_defaults,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.variables import OUTPUT_DIR
+from batchgang_runtime.protocol.control import Start
 
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _WORTH_A_NOTICE = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -18,12 +19,9 @@ class Placement:
     layout: Layout
     node: int
     run_id: str
-    master_address: str
-    master_port: int
+    generation: int  # names the files of this start, which an earlier one must not have left
     own_address: str
-    peers: tuple[str, ...]  # every node's address, by node rank; only under --per-node
-    restart_count: int = 0
-    max_restarts: int = 0
+    order: Start
 
 
 def rank_environment(
@@ -44,18 +42,18 @@ def rank_environment(
         "LOCAL_WORLD_SIZE": layout.procs,
         "NODE_RANK": node_rank,
         "GROUP_RANK": node_rank,
-        "GROUP_WORLD_SIZE": layout.nodes,
+        "GROUP_WORLD_SIZE": layout.node_count,
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": layout.world_size,
-        "MASTER_ADDR": placement.master_address,
-        "MASTER_PORT": placement.master_port,
+        "MASTER_ADDR": placement.order.master_address,
+        "MASTER_PORT": placement.order.master_port,
         "TORCHELASTIC_RUN_ID": placement.run_id,
-        "TORCHELASTIC_RESTART_COUNT": placement.restart_count,
-        "TORCHELASTIC_MAX_RESTARTS": placement.max_restarts,
+        "TORCHELASTIC_RESTART_COUNT": placement.order.restart_count,
+        "TORCHELASTIC_MAX_RESTARTS": placement.order.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,  # we host no store, so rank 0 must
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
-        ERROR_FILE: scratch / f"error-{placement.master_port}-{rank}.json",
+        ERROR_FILE: scratch / f"error-{placement.generation}-{rank}.json",
     }
     return {**defaults, **inherited, **{name: str(value) for name, value in facts.items()}}
 

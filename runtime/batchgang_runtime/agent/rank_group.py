@@ -1,42 +1,78 @@
-"""Starts this node's ranks."""
+"""This node's ranks, for one start of them."""
 
 from collections.abc import Callable
+from pathlib import Path
 
+from batchgang_runtime.agent.launcher_scan import scan_for_launchers
 from batchgang_runtime.agent.probes import OFF_SWITCH
 from batchgang_runtime.agent.rank import Rank
-from batchgang_runtime.agent.rank_command import adapt
+from batchgang_runtime.agent.rank_command import rank_command
 from batchgang_runtime.agent.rank_environment import Placement, overwrite_notice, rank_environment
+from batchgang_runtime.agent.rank_monitor import RankMonitor
 from batchgang_runtime.model.errors import ConfigError
-from batchgang_runtime.model.node_job import NodeJob, command_layout
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.variables import OUTPUT_DIR
 from batchgang_runtime.protocol.control import Start
 from batchgang_runtime.protocol.groups import Refusal
-from batchgang_runtime.protocol.wire import Message
+from batchgang_runtime.protocol.hangs import Survey, folder_name
+from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.processes.limits import allow_open_files
+from batchgang_runtime.system.processes.stopping import stop_family
 from batchgang_runtime.system.program import Program
+from batchgang_runtime.system.tasks import in_background
+
+_LEFTOVER_GRACE_S = 2.0
 
 
-def start_ranks(
-    job: NodeJob, order: Start, own_address: str, program: Program, send: Callable[[Message], None]
-) -> list[Rank]:
-    layout, environ = command_layout(job.hello), dict(job.environ)
-    placement = Placement(
-        layout,
-        job.hello.node,
-        job.run_id,
-        order.master_address,
-        order.master_port,
-        own_address,
-        order.peers,
-        order.restart_count,
-        order.max_restarts,
-    )
-    if not order.restart_count and (notice := overwrite_notice(environ)):
-        program.console.say(notice)
+class RankGroup:
+    """Starts the ranks at once, and owns them and their watchers until `stop`."""
 
+    def __init__(
+        self,
+        job: NodeJob,
+        order: Start,
+        generation: int,
+        own_address: str,
+        program: Program,
+        send: Send,
+    ) -> None:
+        layout = Layout(order.nodes, job.hello.main_node, job.hello.ranks_per_node)
+        placement = Placement(layout, job.hello.node, job.run_id, generation, own_address, order)
+        folder = Path(job.environ[OUTPUT_DIR], folder_name(order.restart_count))
+        self._children = program.children
+        self._ranks = _start_ranks(job, placement, program, send)
+        self._monitor = RankMonitor(self._ranks, order, folder, program.console, send)
+        self._launcher_scan = in_background(scan_for_launchers(program.children, send))
+
+    def survey(self, order: Survey) -> None:
+        self._monitor.survey(order)
+
+    async def stop(
+        self, grace_s: float, kill_wait_s: float, cut_short: Callable[[], bool]
+    ) -> list[int]:
+        """Ends the ranks and all that they started. Returns the pids that SIGKILL has not ended."""
+        self._monitor.close()
+        self._launcher_scan.cancel()
+        self._children.reap()  # a rank that has already ended was not asked to
+        for rank in self._ranks:
+            rank.mark_asked_to_stop()
+        if not any(rank.running for rank in self._ranks):
+            grace_s = min(grace_s, _LEFTOVER_GRACE_S)
+        survivors = await stop_family(
+            self._children, grace_s, kill_wait_s=kill_wait_s, cut_short=cut_short
+        )
+        for rank in self._ranks:
+            rank.close()
+        return survivors
+
+
+def _start_ranks(job: NodeJob, placement: Placement, program: Program, send: Send) -> list[Rank]:
+    layout, environ, say = placement.layout, dict(job.environ), program.console.say
+    if not placement.generation and (notice := overwrite_notice(environ)):
+        say(notice)
     try:
-        commands = [
-            adapt(job, placement, each, program.console.say) for each in range(layout.procs)
-        ]
+        commands = [rank_command(job, placement, each, say) for each in range(layout.procs)]
     except ConfigError as error:
         send(Refusal(str(error), error.advice))
         return []

@@ -16,12 +16,13 @@ from batchgang_runtime.protocol import hangs, wire
 from batchgang_runtime.protocol.control import Start
 from batchgang_runtime.protocol.hangs import RankView, Survey, Views, Waiting
 from batchgang_runtime.protocol.probe import DEEP, GLANCE, IF_UNFINISHED, Look
+from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.blocking import run_with_timeout
 from batchgang_runtime.system.output.console import STDERR, STDOUT, Console
 from batchgang_runtime.system.processes.table import read_table, send_signal
 from batchgang_runtime.system.processes.tcp_usage import tcp_bytes
 from batchgang_runtime.system.processes.usage import read_usage
-from batchgang_runtime.system.tasks import in_background
+from batchgang_runtime.system.tasks import in_background, with_timeout
 
 _ANSWER_S = 1.0  # for a probe; it needs the GIL for well under a millisecond
 _BUSY_WITHIN_S = 10.0
@@ -30,18 +31,19 @@ _RANKS_A_MESSAGE = 8
 
 
 class RankMonitor:
+    """Samples the probes and /proc, and answers the main node's surveys."""
+
     def __init__(
         self,
         commands: Sequence[Rank],
-        nodes: int,
         order: Start,
         folder: Path,
         console: Console,
-        send: Callable[[wire.Message], None],
+        send: Send,
     ) -> None:
         """`folder` is where a hang's stacks and flight recorders go."""
         self._commands = commands
-        self._nodes = nodes
+        self._nodes = len(order.nodes)
         self._store_port = order.master_port
         self._notice_s = hangs.notice_after_s(order.hang_timeout_s)
         self._interval_s = min(max(self._notice_s / 10, 0.1), 2.0)
@@ -49,7 +51,7 @@ class RankMonitor:
         self._console = console
         self._send = send
         self._activities: dict[tuple[int, int], Activity] = {}
-        self._waiting = self._stalling = self._closed = False
+        self._waiting = self._stalling = False
         self._clock, self._looked_at = 0.0, time.monotonic()
         self._surveys: asyncio.Queue[Survey] = asyncio.Queue()
         self._owed: set[int] = set()
@@ -61,16 +63,15 @@ class RankMonitor:
 
     def close(self) -> None:
         """Whoever waits for an answer gets an empty one."""
-        self._closed = True  # as wait_for can swallow a cancellation
         self._task.cancel()
         for number in self._owed:
             self._send(Views(number, (), last=True))
 
     async def _watch(self) -> None:
-        while not self._closed:
+        while True:
             order = None
             with contextlib.suppress(asyncio.TimeoutError):
-                order = await asyncio.wait_for(self._surveys.get(), self._interval_s)
+                order = await with_timeout(self._interval_s, self._surveys.get())
             views = await (self._look_closely() if order else self._look(deep=False))
             if order:
                 if order.save:
@@ -168,7 +169,7 @@ class RankMonitor:
                     file.write_text(text, "utf-8", "backslashreplace")
 
         try:
-            await run_with_timeout(_SAVE_S, write)
+            await run_with_timeout(write, _SAVE_S)
         except OSError as error:
             self._console.warn(f"the stacks could not be saved in {self._folder}: {error}")
             return

@@ -1,4 +1,4 @@
-"""The ranks that a node's lookout watches: which processes each is, and how it is described."""
+"""The ranks that a node's monitor watches: which processes each is, and how it is described."""
 
 import math
 from collections.abc import Sequence

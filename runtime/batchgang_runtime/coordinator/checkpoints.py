@@ -4,42 +4,39 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
 from batchgang_runtime.model.phrases import count, numbered
-from batchgang_runtime.model.verdict import Verdict, bad_node, misconfigured
-from batchgang_runtime.protocol import files
-from batchgang_runtime.protocol.files import CheckpointPlace, FindMark, MarkSought
-from batchgang_runtime.protocol.wire import Message
+from batchgang_runtime.model.variables import DISK_IS_KEPT
+from batchgang_runtime.model.verdict import Cause, Verdict, bad_node, misconfigured
+from batchgang_runtime.protocol.files import LOCAL, SHARED, CheckpointPlace, FindMark
 from batchgang_runtime.system import checkpoint_files
-from batchgang_runtime.system.blocking import run_with_timeout
-
-NOT_KEPT = "there is no /shared, so checkpoints will not outlive this attempt"
+from batchgang_runtime.system.blocking import FILE_SYSTEM_TIMEOUT_S, run_with_timeout
+from batchgang_runtime.system.tasks import now
 
 
 class Checkpoints:
-    def __init__(self, gang: Gang) -> None:
-        self._gang = gang
-        self._place = CheckpointPlace("", files.LOCAL, resumes=False)
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._disk_is_kept = environ.get(DISK_IS_KEPT) == "1"
+        self._folder = ""
         self._answers: dict[int, str] = {}
 
-    def on_message(self, node: int, message: Message) -> None:
-        if isinstance(message, CheckpointPlace) and node == self._gang.own.node:
-            self._place = message
-        elif isinstance(message, MarkSought):
-            self._answers[node] = message.problem
+    def on_answer(self, node: int, problem: str) -> None:
+        self._answers[node] = problem
 
-    async def prove(self) -> None:
-        gang, place = self._gang, self._place
-        if place.kind == files.LOCAL:
-            if gang.own.job_id:
-                gang.console.say(NOT_KEPT)
+    async def prove(self, gang: Gang, place: CheckpointPlace) -> None:
+        """Leaves a file in the main node's folder, and has every node look for it in its own."""
+        folder = self._folder = place.folder
+        if place.kind == LOCAL:
+            if gang.own.job_id and not self._disk_is_kept:
+                gang.console.say(
+                    "there is no /shared, so checkpoints will not outlive this attempt"
+                )
             return
         try:
-            earlier = await run_with_timeout(
-                checkpoint_files.ANSWER_S, lambda: checkpoint_files.holds_something(place.folder)
-            )
-            blind = await self._seek_everywhere()
+            earlier = await run_with_timeout(partial(checkpoint_files.holds_something, folder))
+            blind = await self._seek_everywhere(gang)
         except OSError as error:
             earlier, blind = False, {gang.own.node: error.strerror or str(error)}
         if gang.troubled:
@@ -47,35 +44,35 @@ class Checkpoints:
         if not blind:
             seen = f", which all {count(gang.own.nodes, 'node')} see" * (gang.own.nodes > 1)
             holds = "; it holds earlier ones" * earlier
-            gang.console.say(f"checkpoints go to {place.folder}{seen}{holds}")
+            gang.console.say(f"checkpoints go to {folder}{seen}{holds}")
             if place.resumes and not earlier:
                 gang.console.warn("the job to resume left no checkpoint there")
-        elif place.kind == files.SHARED:
-            gang.fail(_not_shared(place.folder, blind, gang.own.nodes))
+        elif place.kind == SHARED:
+            gang.fail(_not_shared(folder, blind, gang.own.nodes))
         else:
             gang.console.warn(
-                f"{_unseen(place.folder, blind)}. A checkpoint in shards will save, but not load."
+                f"{_unseen(folder, blind)}. A checkpoint in shards will save, but not load."
             )
 
     async def stamp(self) -> int | None:
-        """A folder that cannot be read may have changed."""
+        """Returns a number that changes when a checkpoint is written; None if there is none."""
+        if not self._folder:
+            return None
         try:
-            return await run_with_timeout(
-                checkpoint_files.ANSWER_S, lambda: checkpoint_files.stamp_of(self._place.folder)
-            )
+            return await run_with_timeout(partial(checkpoint_files.stamp_of, self._folder))
         except OSError:
-            return time.monotonic_ns()
+            return time.monotonic_ns()  # a folder that cannot be read may have changed
 
-    async def _seek_everywhere(self) -> dict[int, str]:
-        """Why each node that does not see the folder does not."""
-        gang, number = self._gang, int.from_bytes(os.urandom(6), "big")
-        mark = checkpoint_files.mark_in(self._place.folder, number)
-        await run_with_timeout(checkpoint_files.ANSWER_S, mark.touch)
-        gang.roster.broadcast(FindMark(number))
-        deadline = time.monotonic() + checkpoint_files.ANSWER_S + ANSWER_S
+    async def _seek_everywhere(self, gang: Gang) -> dict[int, str]:
+        """Returns the nodes that do not see the folder, each with its reason."""
+        number = int.from_bytes(os.urandom(6), "big")
+        mark = checkpoint_files.mark_in(self._folder, number)
+        await run_with_timeout(mark.touch)
+        gang.broadcast(FindMark(number))
+        deadline = now() + FILE_SYSTEM_TIMEOUT_S + ANSWER_S
         await gang.unless_troubled(lambda: len(self._answers) == gang.own.nodes, deadline)
         with contextlib.suppress(OSError):
-            await run_with_timeout(ANSWER_S, mark.unlink)
+            await run_with_timeout(mark.unlink, ANSWER_S)
         answers = {node: self._answers.get(node, "no answer") for node in range(gang.own.nodes)}
         return {node: problem for node, problem in answers.items() if problem}
 
@@ -89,4 +86,4 @@ def _not_shared(folder: str, blind: Mapping[int, str], nodes: int) -> Verdict:
     """Another attempt can help only if some nodes do share it."""
     kind = bad_node if len(blind) < nodes - 1 else misconfigured
     advice = "Check that the shared file system is mounted on every host, and can be written to."
-    return kind(_unseen(folder, blind), list(blind), advice)
+    return kind(Cause.CHECKPOINTS_NOT_SHARED, _unseen(folder, blind), blind, advice)

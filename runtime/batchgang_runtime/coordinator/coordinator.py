@@ -1,136 +1,199 @@
-"""What only the main node does: lead the gang through the job's stages and give the verdict.
+"""What only the main node does: lead the nodes through the job, and give the verdict.
 
 Batch reads the main node's exit code alone and kills the rest when it exits. So it waits for
 every rank everywhere, and for every node to have stopped and uploaded.
 """
 
 import asyncio
-import time
+import signal
+from collections.abc import Mapping
 
 from batchgang_runtime.coordinator import notices
+from batchgang_runtime.coordinator.check.run import CheckResult
 from batchgang_runtime.coordinator.checkpoints import Checkpoints
 from batchgang_runtime.coordinator.gang import Gang
-from batchgang_runtime.coordinator.generation import Training
-from batchgang_runtime.coordinator.group_watch import GroupWatch
+from batchgang_runtime.coordinator.generation import Generation
 from batchgang_runtime.coordinator.join import gather_nodes
+from batchgang_runtime.coordinator.roster import Roster
 from batchgang_runtime.coordinator.stack_requests import StackRequests
+from batchgang_runtime.coordinator.states import OUTLIVES_A_GENERATION, State, new_state_machine
 from batchgang_runtime.coordinator.transfers import Transfers
-from batchgang_runtime.diagnosis import blame
-from batchgang_runtime.diagnosis.restarts import Run, can_restart, is_futile, with_history
-from batchgang_runtime.model.bench import BenchResult, bench_verdict
-from batchgang_runtime.model.check_summary import CheckSummary
+from batchgang_runtime.diagnosis import verdicts
+from batchgang_runtime.diagnosis.conclusion import judge_job, stacks_for_report
+from batchgang_runtime.diagnosis.events import Event, NodeSignalled
+from batchgang_runtime.diagnosis.restarts import is_futile
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.options import DEFAULT_PORT
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Outcome, Verdict
-from batchgang_runtime.protocol import control
+from batchgang_runtime.model.verdict import Verdict
+from batchgang_runtime.protocol.control import Finish, Hello, Kill, Signalled
+from batchgang_runtime.protocol.files import MarkSought, Prepared, Problem, Uploaded
 from batchgang_runtime.protocol.hangs import StacksWanted
-from batchgang_runtime.protocol.wire import Message
+from batchgang_runtime.protocol.wire import Envelope, Message
 from batchgang_runtime.system.network.link import Link
-from batchgang_runtime.system.processes.stopping import KILL_WAIT_S
 from batchgang_runtime.system.program import Program
-from batchgang_runtime.system.tasks import running
+from batchgang_runtime.system.tasks import now, running
 
-_LINGER_S = 1.0
-_DEADLOCK_GRACE_S = 2.0
+_REPORT_HEAD_START_S = 10.0  # one that is stuck must not use up the time until Batch's SIGKILL
 
 
 class Coordinator:
+    """Runs on the main node, beside that node's own agent.
+
+    It owns what lasts for the whole job: the state, the roster and the transfers. What lasts for
+    one start of the ranks is the current `Generation`'s.
+    """
+
     def __init__(self, job: NodeJob, program: Program) -> None:
         self._job = job
         self._program = program
-        self._gang = Gang(job.hello, job.options, program.console)
-        self._transfers = Transfers(self._gang, program)
-        self._training = Training(self._gang)
-        self._frameworks = GroupWatch(self._gang)
-        self._checkpoints = Checkpoints(self._gang)
-        self._stack_requests = StackRequests(program.console, lambda: self._training.describe())
-        self._check: CheckSummary | None = None
-        self._bench: BenchResult | None = None
+        self._states = new_state_machine()
+        self._roster = Roster(
+            job.hello,
+            program.network,
+            program.console,
+            self._on_join,
+            self._on_message,
+            self._record,
+        )
+        self._generation = Generation(0, job, self._roster, program)
+        self._transfers = Transfers()
+        self._checkpoints = Checkpoints(job.environ)
+        self._stack_requests = StackRequests(program.console, lambda: self._generation.stacks())
+        self._check: CheckResult | None = None  # of the latest that was not cut short
+        self._restart_was_futile = False
+        self._interrupts = 0
+        self._warned_of: set[str] = set()
+
+    @property
+    def _gang(self) -> Gang:
+        return self._generation.gang
 
     async def open(self) -> Link:
-        return await self._gang.roster.open(self._job.options.port or DEFAULT_PORT)
+        """Starts listening. Returns the link by which this node's own agent takes part."""
+        return await self._roster.open(self._job.options.port or DEFAULT_PORT)
 
     async def run(self) -> Report:
-        gang = self._gang
-        with (
-            gang.listening(self._on_message),
-            running(self._stack_requests.serve(self._program.s3, self._job.place)),
-        ):
-            await gather_nodes(gang)
-            if not gang.troubled:
-                await self._transfers.await_preparations()
-            if not gang.troubled and not self._job.bench:
-                await self._checkpoints.prove()
-            report = await self._transfers.finish(self._report(await self._run_with_restarts()))
-        verdict = report.verdict
-        finish = control.Finish(verdict.outcome.value, verdict.exit_code, verdict.summary)
-        gang.roster.broadcast(finish)
-        await gang.roster.close()
+        with running(self._stack_requests.serve(self._program.s3, self._job.place)):
+            await self._prepare()
+            report = await self._save(await self._run_with_restarts())
+        self._states.enter(State.FINISHED)
+        end = report.verdict
+        self._gang.broadcast(Finish(end.outcome.value, end.exit_code, end.summary, end.cause.value))
+        await self._roster.close()
         return report
 
-    def _on_message(self, node: int, message: Message) -> None:
-        for stage in (self._transfers, self._checkpoints, self._training, self._frameworks):
-            stage.on_message(node, message)
-        if isinstance(message, StacksWanted):
-            self._stack_requests.print_stacks()
+    async def _prepare(self) -> None:
+        gang = self._gang
+        await gather_nodes(gang)
+        if not gang.troubled:
+            self._states.enter(State.PREPARING)
+            await self._transfers.await_preparations(gang)
+        if not gang.troubled and not self._job.bench:
+            await self._checkpoints.prove(gang, self._transfers.checkpoint_place(gang.own.node))
 
     async def _run_with_restarts(self) -> Verdict:
-        gang, most = self._gang, self._gang.options.restarts
-        previous, futile = None, False
+        """Returns the verdict on the last generation."""
+        most, previous = self._job.options.restarts, None
         stamp = await self._checkpoints.stamp() if most else None
         while True:
-            verdict, count = await self._run_once(), self._training.restart_count
-            if not self._may_restart(verdict):
-                break
+            generation = self._generation
+            verdict = await self._run_once(generation)
+            if not generation.wants_restart(verdict):
+                return verdict
             before, stamp = stamp, await self._checkpoints.stamp()
-            run = Run(verdict, self._training.collectives, stamp != before, stamp is not None)
-            futile = previous is not None and is_futile(previous, run)
-            if futile or not self._may_restart(verdict):
-                break
-            gang.console.warn(notices.restarting(verdict, count + 1, most))
-            gang.forget_trouble()
-            previous, self._training = run, Training(gang, count + 1)
-            self._frameworks = GroupWatch(gang)
-        return with_history(verdict, count, futile)
+            run = generation.as_run(
+                verdict, saved=stamp != before, has_checkpoints=stamp is not None
+            )
+            self._restart_was_futile = previous is not None and is_futile(previous, run)
+            # Ask again: a node may have been lost or signalled while the folder was read.
+            if self._restart_was_futile or not generation.wants_restart(verdict):
+                return verdict
+            previous, number = run, generation.number + 1
+            self._program.console.warn(notices.restarting(verdict, number, most))
+            self._generation = Generation(number, self._job, self._roster, self._program)
 
-    async def _run_once(self) -> Verdict:
-        gang = self._gang
-        if not gang.troubled and (gang.options.check != "off" or self._job.bench):
-            from batchgang_runtime.coordinator.check.run import run_check
+    async def _run_once(self, generation: Generation) -> Verdict:
+        gang, job, enter = generation.gang, self._job, self._states.enter
+        if not gang.troubled and (job.options.check != "off" or job.bench):
+            enter(State.CHECKING)
+            self._check = await generation.check(self._check) or self._check
+            if not gang.troubled and not job.bench:
+                enter(State.STOPPING)
+                await generation.end_check()
+        if not gang.troubled and not job.bench:
+            enter(State.TRAINING)
+            await generation.train(self._check.p2p_limit if self._check else None)
+        enter(State.STOPPING)
+        return await generation.stop(self._save_early)
 
-            self._check, self._bench = await run_check(gang, self._job)
-        if not gang.troubled and not self._job.bench:
-            await self._training.run()
-        return self._frameworks.amend(await self._conclude())
+    def _save_early(self, verdict: Verdict) -> "asyncio.Task[str | None]":
+        return self._program.reports.save_early(self._report(verdict, {}))
 
-    def _may_restart(self, verdict: Verdict) -> bool:
-        left = self._training.restart_count < self._gang.options.restarts
-        return left and not self._job.bench and can_restart(verdict, self._gang.events)
+    async def _save(self, verdict: Verdict) -> Report:
+        """The report goes before the outputs too, in case the node is killed while it uploads."""
+        self._states.enter(State.UPLOADING)
+        failed_uploads = {}
+        if self._job.place:
+            await asyncio.wait([self._save_early(verdict)], timeout=_REPORT_HEAD_START_S)
+            failed_uploads = await self._transfers.upload_outputs(self._gang)
+        return await self._program.reports.save_final(self._report(verdict, failed_uploads))
 
-    async def _conclude(self) -> Verdict:
-        gang, training = self._gang, self._training
-        grace_s = max(member.hello.grace_s for member in gang.roster.members.values())
-        first_view = training.verdict()
-        if gang.troubled_at is None:  # nothing that happens to finished nodes can undo this
-            await gang.stop_nodes(grace_s + KILL_WAIT_S, job_failed=False)
-            return bench_verdict(self._bench) if self._bench else first_view
-        is_the_end = not self._may_restart(first_view)
-        cut_to_s = min(grace_s, _DEADLOCK_GRACE_S) if training.is_deadlocked else None
-        if training.running_ranks:
-            kill_s = cut_to_s or grace_s
-            gang.console.say(notices.stopping(first_view, blame.only_echoes(gang.events), kill_s))
-            if is_the_end:  # Batch's SIGKILL may come before the last rank has gone.
-                self._program.publish_early(self._report(first_view))
-        await gang.stop_nodes(grace_s + KILL_WAIT_S, job_failed=is_the_end, grace_s=cut_to_s)
-        if first_view.outcome in (Outcome.BAD_NODE, Outcome.MISCONFIGURED) and gang.own.nodes > 1:
-            # Batch may be about to signal us too, and nodes that are dialling should hear why.
-            await asyncio.sleep(gang.troubled_at + _LINGER_S - time.monotonic())
-        return training.verdict()
-
-    def _report(self, verdict: Verdict) -> Report:
-        job, layout, training = self._job, self._gang.layout, self._training
-        facts = job.run_id, job.hello.attempt, layout.nodes, layout.world_size
+    def _report(self, verdict: Verdict, failed_uploads: Mapping[int, Problem]) -> Report:
+        generation, check = self._generation, self._check
         return Report(
-            verdict, self._check, *facts, self._bench, training.restart_count, training.stacks
+            judge_job(verdict, generation.number, self._restart_was_futile, failed_uploads),
+            check.summary if check else None,
+            self._job.run_id,
+            self._job.hello.attempt,
+            generation.gang.layout.node_count,
+            generation.gang.layout.world_size,
+            check.bench if check else None,
+            generation.number,
+            stacks_for_report(verdict, generation.record()),
         )
+
+    def _record(self, event: Event) -> None:
+        self._gang.record(event)
+
+    def _on_join(self, hello: Hello) -> None:
+        if hello.gpu_fault:
+            self._gang.fail(verdicts.broken_gpus(hello.node, hello.gpu_fault))
+        self._gang.wake()
+
+    def _on_message(self, node: int, envelope: Envelope) -> None:
+        message, current = envelope.message, self._generation.number
+        if envelope.generation != current and not isinstance(message, OUTLIVES_A_GENERATION):
+            self._warn_of(node, message, "it belongs to another start of the ranks")
+        elif not self._states.expects(message):
+            self._warn_of(node, message, f"it came while the job was {self._states.state.value}")
+        else:
+            self._handle(node, message)
+            self._gang.wake()
+
+    def _handle(self, node: int, message: Message) -> None:
+        match message:
+            case Prepared():
+                self._transfers.on_prepared(node, message)
+                if message.problem:
+                    self._gang.fail(verdicts.not_prepared(node, message.problem))
+            case MarkSought(problem):
+                self._checkpoints.on_answer(node, problem)
+            case Uploaded(problem):
+                self._transfers.on_uploaded(node, problem)
+            case StacksWanted():
+                self._stack_requests.print_stacks()
+            case Signalled(number):
+                self._record(NodeSignalled(now(), node, self._roster.address_of(node), number))
+                self._interrupts += number == signal.SIGINT and node == self._job.hello.node
+                if self._interrupts > 1:
+                    self._gang.broadcast(Kill())
+            case _:
+                self._generation.on_message(node, message)
+
+    def _warn_of(self, node: int, message: Message, why: str) -> None:
+        """Once for each kind of message and reason, as a thousand nodes may do the same."""
+        kind = type(message).__name__
+        if f"{kind} {why}" not in self._warned_of:
+            self._warned_of.add(f"{kind} {why}")
+            self._program.console.warn(f"ignored the message {kind} from node {node}: {why}")

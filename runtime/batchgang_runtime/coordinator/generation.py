@@ -1,115 +1,189 @@
-"""The main node's watch over one start of the command, until every rank has ended."""
+"""One start of the ranks, from the check before it to the verdict on it."""
 
+import asyncio
 import math
-import time
-from dataclasses import replace
+from collections.abc import Callable
 
 from batchgang_runtime.coordinator import notices
+from batchgang_runtime.coordinator.check.bench import run_bench
+from batchgang_runtime.coordinator.check.run import CheckResult, run_check
+from batchgang_runtime.coordinator.check.session import Session
 from batchgang_runtime.coordinator.gang import Gang
+from batchgang_runtime.coordinator.group_watch import GroupWatch
 from batchgang_runtime.coordinator.hang_watch import HangWatch
-from batchgang_runtime.diagnosis import blame, last_collectives
+from batchgang_runtime.coordinator.roster import Roster
+from batchgang_runtime.diagnosis import blame, conclusion, last_collectives, verdicts
+from batchgang_runtime.diagnosis.conclusion import Record, judge_generation
 from batchgang_runtime.diagnosis.events import RankExit
-from batchgang_runtime.diagnosis.hangs.survey import SurveyResult, examine
-from batchgang_runtime.model.verdict import Outcome, Verdict
-from batchgang_runtime.protocol import control
+from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
+from batchgang_runtime.diagnosis.restarts import Run, failure_signature
+from batchgang_runtime.model.bench import BenchResult
+from batchgang_runtime.model.fleet import read_fleet
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
+from batchgang_runtime.protocol.check import CheckNews
+from batchgang_runtime.protocol.control import (
+    KILL_WAIT_S,
+    RELEASE_WAIT_S,
+    Exited,
+    Start,
+    Stop,
+    Stopped,
+)
+from batchgang_runtime.protocol.groups import GroupNews
+from batchgang_runtime.protocol.hangs import Views, Waiting
 from batchgang_runtime.protocol.wire import Message
-from batchgang_runtime.system.network.ports import claim_port
-from batchgang_runtime.system.tasks import in_background
+from batchgang_runtime.system.program import Program
+from batchgang_runtime.system.tasks import now, running
 
 _UNEVEN_END_S = 30.0
+_DEADLOCK_GRACE_S = 2.0
+_LINGER_S = 1.0
 
 
-class Training:
-    def __init__(self, gang: Gang, restart_count: int = 0) -> None:
-        self.restart_count = restart_count
-        self.running_ranks: set[int] = set()
-        self._gang = gang
-        self._hangs = HangWatch(gang, restart_count)
-        self._last_picture = SurveyResult({}, ())
+class Generation:
+    """Owns all that the coordinator knows of one start of the ranks. A restart makes a new one."""
 
-    @property
-    def collectives(self) -> int:
-        return max((each.issued for each in self._last_picture.views), default=0)
-
-    @property
-    def is_deadlocked(self) -> bool:
-        """No rank can act on SIGTERM."""
-        found = self._hangs.standing
-        return self._has_hung() and found is not None and found.all_blocked
-
-    @property
-    def stacks(self) -> str:
-        """For the report."""
-        if self._has_hung() and self._hangs.standing:
-            return self._hangs.standing.stacks
-        return self._last_picture.stacks() if last_collectives.timed_out(self._gang.events) else ""
-
-    async def run(self) -> None:
-        """Returns when all ranks have ended, or when it is time to stop the rest."""
-        gang, options = self._gang, self._gang.options
-        self.running_ranks = set(range(gang.layout.world_size))
-        with claim_port() as port:
-            in_order = sorted(range(gang.own.nodes), key=gang.layout.node_rank)
-            peers = tuple(map(gang.roster.address_of, in_order)) if gang.own.per_node else ()
-            rules = options.hang_timeout, self.restart_count, options.restarts
-            gang.roster.broadcast(control.Start(gang.roster.main_address, port, peers, *rules))
-            watching = in_background(self._hangs.run())
-            try:
-                await self._until_the_end()
-            finally:
-                watching.cancel()
-        while gang.troubled_at is not None and self.running_ranks:
-            deadline = gang.troubled_at + blame.patience_s(gang.events)
-            if time.monotonic() >= deadline:
-                break
-            await gang.next_change(deadline)
-        await self._look_before_stopping()
+    def __init__(self, number: int, job: NodeJob, roster: Roster, program: Program) -> None:
+        self.number = number
+        self.gang = Gang(number, job, roster, program.console)
+        self._job = job
+        self._network = program.network
+        self._check_session = Session(self.gang)
+        self._bench: BenchResult | None = None
+        self._hangs = HangWatch(self.gang)
+        self._groups = GroupWatch(self.gang)
+        self._running_ranks: set[int] = set()
+        self._last_survey = SurveyResult({}, ())
 
     def on_message(self, node: int, message: Message) -> None:
-        self._hangs.on_message(node, message)
-        if isinstance(message, control.Exited):
-            ranks = self._gang.layout.ranks(node)
-            rank = ranks[message.local_rank % len(ranks)]
-            if rank in self.running_ranks:
-                self.running_ranks.remove(rank)
-                self._gang.record(RankExit(time.monotonic(), node, rank, message))
+        match message:
+            case CheckNews():
+                self._check_session.on_news(node, message)
+            case GroupNews():
+                self._groups.on_news(node, message)
+            case Waiting(waiting):
+                self._hangs.on_waiting(node, waiting)
+            case Views():
+                self._hangs.on_views(node, message)
+            case Exited():
+                self._on_exit(node, message)
+            case Stopped(survivors):
+                self.gang.on_stopped(node, survivors)
 
-    def verdict(self) -> Verdict:
-        gang, survey = self._gang, self._last_picture
-        verdict = blame.decide(gang.events, gang.layout)
-        if last_collectives.shapes_differed(gang.events):
-            return last_collectives.after_odd_shapes(verdict, survey, gang.layout)
-        if last_collectives.timed_out(gang.events):
-            stalls = [examine(survey, gang.layout), self._hangs.standing]
-            verdict = last_collectives.after_timeout(verdict, stalls)
-            if any(each.stack for each in survey.views):
-                return replace(verdict, advice=f"{verdict.advice}\n{self._hangs.saved_in}")
-        return verdict
+    async def check(self, earlier: CheckResult | None) -> CheckResult | None:
+        """Runs the check or the bandwidth test. Returns None if other trouble cut it short."""
+        gang, session, fleet = self.gang, self._check_session, read_fleet(self._job.environ)
+        if not self._job.bench:
+            return await run_check(gang, session, fleet, earlier)
+        result = await run_bench(gang, session, fleet, self._job.bench)
+        self._bench = result.bench if result else None
+        return result
 
-    async def describe(self) -> str:
-        if not self.running_ranks or self._gang.troubled:
+    async def end_check(self) -> None:
+        """Ends the check's processes, so that the ranks find their GPUs free."""
+        await self.gang.stop_nodes(Stop(job_failed=False, kill_wait_s=RELEASE_WAIT_S))
+        if self.gang.survivors:
+            self.gang.fail(verdicts.survived(self.gang.survivors))
+
+    async def train(self, p2p_limit: str | None) -> None:
+        """Returns when all ranks have ended, or when it is time to stop the rest."""
+        gang, roster, options = self.gang, self.gang.roster, self.gang.options
+        nodes = gang.layout.nodes
+        self._running_ranks = set(range(gang.layout.world_size))
+        with self._network.claim_port() as port, running(self._hangs.run()):
+            peers = tuple(map(roster.address_of, nodes)) if gang.own.per_node else ()
+            rules = options.hang_timeout, self.number, options.restarts, p2p_limit
+            gang.broadcast(Start(nodes, roster.main_address, port, peers, *rules))
+            await self._until_ended_or_troubled()
+        await self._let_ranks_end_by_themselves()
+        await self._survey_if_it_can_tell()
+
+    async def stop(self, save_early: Callable[[Verdict], object]) -> Verdict:
+        """Ends every node's processes, and returns the verdict."""
+        gang = self.gang
+        if gang.troubled_at is None:
+            gang.mark_finished()
+            await gang.stop_nodes(Stop(job_failed=False))
+            return judge_generation(self.record())
+
+        first_view, stall = judge_generation(self.record()), self._hangs.stall
+        is_the_end = not self.wants_restart(first_view)
+        is_deadlock = first_view.cause is Cause.HANG and stall is not None and stall.all_blocked
+        grace_s = min(gang.grace_s, _DEADLOCK_GRACE_S) if is_deadlock else gang.grace_s
+        if self._running_ranks:
+            gang.console.say(notices.stopping(first_view, blame.only_echoes(gang.events), grace_s))
+            if is_the_end:  # Batch's SIGKILL may come before the last rank has gone
+                save_early(first_view)
+        kill_wait_s = KILL_WAIT_S if is_the_end else RELEASE_WAIT_S
+        await gang.stop_nodes(Stop(is_the_end, kill_wait_s, grace_s if is_deadlock else None))
+        if first_view.outcome in (Outcome.BAD_NODE, Outcome.MISCONFIGURED) and gang.own.nodes > 1:
+            # Batch may be about to signal us too, and nodes that are dialling should hear why.
+            await asyncio.sleep(gang.troubled_at + _LINGER_S - now())
+        return judge_generation(self.record())
+
+    def record(self) -> Record:
+        gang = self.gang
+        return Record(
+            layout=gang.layout,
+            restart_count=self.number,
+            has_restarts_left=self.number < gang.options.restarts and not self._job.bench,
+            events=gang.events,
+            groups=self._groups.joins,
+            stall=self._hangs.stall,
+            last_survey=self._last_survey,
+            survivors=gang.survivors,
+            bench=self._bench,
+        )
+
+    def wants_restart(self, verdict: Verdict) -> bool:
+        return conclusion.wants_restart(verdict, self.record())
+
+    def as_run(self, verdict: Verdict, *, saved: bool, has_checkpoints: bool) -> Run:
+        failure = failure_signature(verdict, self.gang.events, self._hangs.stall)
+        collectives = max((each.issued for each in self._last_survey.views), default=0)
+        return Run(failure, collectives, saved, has_checkpoints)
+
+    async def stacks(self) -> str:
+        """For a user who asks where the ranks are."""
+        if not self._running_ranks or self.gang.troubled:
             return "there are no stacks to show, as the ranks are not running"
         survey = await self._hangs.survey()
         return f"the ranks' stacks, innermost call last:\n{survey.stacks()}"
 
-    async def _until_the_end(self) -> None:
-        gang, running, world_size = self._gang, self.running_ranks, self._gang.layout.world_size
-        await gang.unless_troubled(lambda: len(running) < world_size, math.inf)
-        await gang.unless_troubled(lambda: not running, time.monotonic() + _UNEVEN_END_S)
-        if running and not gang.troubled:
-            gang.console.say(notices.uneven_end(running, world_size))
-        await gang.unless_troubled(lambda: not running, math.inf)
+    def _on_exit(self, node: int, exited: Exited) -> None:
+        ranks = self.gang.layout.ranks(node)
+        rank = ranks[exited.local_rank % len(ranks)]
+        if rank in self._running_ranks:
+            self._running_ranks.remove(rank)
+            self.gang.record(RankExit(now(), node, rank, exited))
+        else:
+            self.gang.console.warn(f"ignored an exit of rank {rank}, which was not running")
 
-    async def _look_before_stopping(self) -> None:
-        gang, events = self._gang, self._gang.events
-        save = self._has_hung() or last_collectives.timed_out(events)
+    async def _until_ended_or_troubled(self) -> None:
+        gang, ranks, world_size = self.gang, self._running_ranks, self.gang.layout.world_size
+        await gang.unless_troubled(lambda: len(ranks) < world_size, math.inf)
+        await gang.unless_troubled(lambda: not ranks, now() + _UNEVEN_END_S)
+        if ranks and not gang.troubled:
+            gang.console.say(notices.uneven_end(ranks, world_size))
+        await gang.unless_troubled(lambda: not ranks, math.inf)
+
+    async def _let_ranks_end_by_themselves(self) -> None:
+        gang = self.gang
+        while gang.troubled_at is not None and self._running_ranks:
+            deadline = gang.troubled_at + blame.patience_s(gang.events)
+            if now() >= deadline:
+                break
+            await gang.next_change(deadline)
+
+    async def _survey_if_it_can_tell(self) -> None:
+        """The ranks' last collectives can name a culprit, and show how far a run has come."""
+        gang, events = self.gang, self.gang.events
+        save = self._hangs.has_hung or last_collectives.timed_out(events)
         only_ranks = gang.troubled and all(isinstance(each, RankExit) for each in events)
         if (
             save
             or last_collectives.shapes_differed(events)
             or (only_ranks and gang.options.restarts)
         ):
-            self._last_picture = await self._hangs.survey(save=save)
-
-    def _has_hung(self) -> bool:
-        return blame.decide(self._gang.events, self._gang.layout).outcome is Outcome.HUNG
+            self._last_survey = await self._hangs.survey(save=save)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.protocol.control import Hello
 from batchgang_runtime.protocol.wire import MAX_GREETING_BYTES
-from batchgang_runtime.system.network.link import READ_BUFFER_BYTES, Link, LinkLostError
-from batchgang_runtime.system.processes.limits import allow_open_files
+from batchgang_runtime.system.network.link import Link, LinkLostError
+from batchgang_runtime.system.network.tcp import Network
+from batchgang_runtime.system.tasks import in_background, with_timeout
 
 _GREETING_TIMEOUT_S = 10.0
 _ROOM_FOR_STRANGERS = 128
@@ -17,24 +18,21 @@ _ROOM_FOR_STRANGERS = 128
 class Listener:
     def __init__(
         self,
+        network: Network,
         nodes: int,
         on_hello: Callable[[Link, Hello], None],
         on_stranger: Callable[[Link, str], None],
     ) -> None:
+        self._network = network
         self._most_waiting = nodes + _ROOM_FOR_STRANGERS
         self._on_hello = on_hello
         self._on_stranger = on_stranger
         self._waiting: dict[Link, asyncio.Task[None]] = {}
-        self._server: asyncio.Server | None = None
+        self._close_port: Callable[[], None] = lambda: None
 
     async def open(self, port: int) -> None:
-        # Those waiting, those admitted, and one backlog accepted at a stroke.
-        allow_open_files(3 * self._most_waiting + 512)
         try:
-            # Every address: Batch does not tell the main node which one the others were given.
-            self._server = await asyncio.start_server(
-                self._accept, "0.0.0.0", port, limit=READ_BUFFER_BYTES, backlog=self._most_waiting
-            )
+            self._close_port = await self._network.listen(port, self._most_waiting, self._accept)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
             raise ConfigError(
@@ -43,17 +41,15 @@ class Listener:
             ) from None
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        self._close_port()
         for link in list(self._waiting):
             self._drop(link)
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _accept(self, link: Link) -> None:
         if len(self._waiting) >= self._most_waiting:
             # The oldest goes, so idle strangers cannot keep a node out. A node would dial again.
             self._drop(next(iter(self._waiting)))
-        link = Link(reader, writer)
-        self._waiting[link] = asyncio.create_task(self._greet(link))
+        self._waiting[link] = in_background(self._greet(link))
 
     def _drop(self, link: Link) -> None:
         self._waiting.pop(link).cancel()
@@ -62,7 +58,8 @@ class Listener:
     async def _greet(self, link: Link) -> None:
         greeting, fault = None, "it did not greet"
         try:
-            greeting = await asyncio.wait_for(link.receive(MAX_GREETING_BYTES), _GREETING_TIMEOUT_S)
+            receiving = link.receive(MAX_GREETING_BYTES)
+            greeting = (await with_timeout(_GREETING_TIMEOUT_S, receiving)).message
         except LinkLostError as lost:
             fault = str(lost)
         except asyncio.TimeoutError:

@@ -24,21 +24,21 @@ def gang(own: Hello, layout: Layout, address_of: Callable[[int], str]) -> str:
     layout = replace(layout, procs=own.procs)  # a launcher's workers are the ranks
     devices = f"{count(own.gpus, 'GPU')} per node" if own.gpus else "on the CPU"
     lines = [
-        f"{count(layout.nodes, 'node')} x {count(layout.procs, 'process')} "
+        f"{count(layout.node_count, 'node')} x {count(layout.procs, 'process')} "
         f"= {count(layout.world_size, 'rank')}, {devices}"
     ]
-    if layout.nodes == 1:
+    if layout.node_count == 1:
         return lines[0]
-    for node in sorted(range(layout.nodes), key=layout.node_rank)[:_LISTED_NODES]:
+    for node in layout.nodes[:_LISTED_NODES]:
         role = " (main)" if node == layout.main_node else ""
         ranks = numbered("rank", layout.ranks(node))
         lines.append(f"  {f'node {node}{role}':<15}{address_of(node):<17}{ranks}")
-    if layout.nodes > _LISTED_NODES:
-        lines.append(f"  and {layout.nodes - _LISTED_NODES} more, in index order")
+    if layout.node_count > _LISTED_NODES:
+        lines.append(f"  and {layout.node_count - _LISTED_NODES} more, in index order")
     return "\n".join(lines)
 
 
-def doubts(own: Hello, options: JobOptions) -> list[str]:
+def option_warnings(own: Hello, options: JobOptions) -> list[str]:
     found = []
     if options.min_bandwidth and options.check == "off":
         found.append("--min-bandwidth has no effect with --check off")

@@ -1,8 +1,6 @@
 """The main node's view of its nodes: who has joined, and what they say."""
 
 import asyncio
-import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,12 +9,12 @@ from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.diagnosis.admission import disagreement, why_a_stranger
 from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost
 from batchgang_runtime.protocol.control import Hello, Refused, Welcome
-from batchgang_runtime.protocol.wire import Message, encode
-from batchgang_runtime.system.network.dialer import introduce
+from batchgang_runtime.protocol.wire import Envelope, Message, encode
 from batchgang_runtime.system.network.interfaces import LOOPBACK
 from batchgang_runtime.system.network.link import Link, LinkLostError
+from batchgang_runtime.system.network.tcp import Network
 from batchgang_runtime.system.output.console import Console
-from batchgang_runtime.system.tasks import in_background
+from batchgang_runtime.system.tasks import in_background, now
 
 _MOST_STRANGER_WARNINGS = 5
 _FAREWELL_S = 2.0
@@ -29,23 +27,27 @@ class Member:
 
 
 class Roster:
-    """`on_message` gets a node's index and its message; a join alone is its `Hello`."""
+    """Owns the links to the nodes, for the whole job. `on_message` also gets the node's index."""
 
     def __init__(
         self,
         own: Hello,
+        network: Network,
         console: Console,
-        on_message: Callable[[int, Message], None],
+        on_join: Callable[[Hello], None],
+        on_message: Callable[[int, Envelope], None],
         on_event: Callable[[Event], None],
     ) -> None:
         self.members: dict[int, Member] = {}
         self.connected: set[int] = set()
         self.main_address = LOOPBACK  # until a child shows which address it was given
         self._own = own
+        self._network = network
         self._console = console
+        self._on_join = on_join
         self._on_message = on_message
         self._on_event = on_event
-        self._listener = Listener(own.nodes, self._admit, self._note_stranger)
+        self._listener = Listener(network, own.nodes, self._admit, self._note_stranger)
         self._readers: list[asyncio.Task[None]] = []
         self._strangers = 0
 
@@ -62,22 +64,20 @@ class Roster:
 
     async def open(self, port: int) -> Link:
         """Returns the link by which the main node takes part like any other."""
-        ours, theirs = [
-            Link(*await asyncio.open_connection(sock=end)) for end in socket.socketpair()
-        ]
+        ours, theirs = await self._network.link_to_self()
         self._enrol(ours, self._own)
-        await introduce(theirs, self._own)
+        theirs.keep_alive(self._own.node_timeout_s, self._own.node_timeout_s)
         if self._own.nodes > 1:
             await self._listener.open(port)
         return theirs
 
-    def broadcast(self, message: Message) -> None:
-        frame = encode(message)
+    def broadcast(self, message: Message, generation: int) -> None:
+        frame = encode(message, generation)
         for node in self.connected:
             self.members[node].link.send_encoded(frame)
 
-    def send(self, node: int, message: Message) -> None:
-        self.members[node].link.send(message)
+    def send(self, node: int, message: Message, generation: int) -> None:
+        self.members[node].link.send(message, generation)
 
     async def close(self) -> None:
         self._listener.close()
@@ -94,21 +94,22 @@ class Roster:
                 f"node {hello.node} is a duplicate: it joined from {self.address_of(hello.node)} "
                 f"and again from {link.peer_address}"
             )
-            self._note_misfit(hello, reason)
+            self._note_disagreement(hello, reason)
         elif reason := disagreement(hello, self._own):
-            self._note_misfit(hello, reason)
+            self._note_disagreement(hello, reason)
         else:
             self.main_address = link.local_address or self.main_address
+            link.send(Welcome(self._own.node_timeout_s))
             self._enrol(link, hello)
             return
         link.send(Refused(reason))
         link.close()
 
-    def _note_misfit(self, hello: Hello, reason: str) -> None:
+    def _note_disagreement(self, hello: Hello, reason: str) -> None:
         if self.complete:  # a gang that is whole has no need of it
             self._console.warn(f"refused a latecomer and went on: {reason}")
         else:
-            self._on_event(Fault(time.monotonic(), verdicts.misfit(hello.node, reason)))
+            self._on_event(Fault(now(), verdicts.nodes_disagree(hello.node, reason)))
 
     def _note_stranger(self, link: Link, reason: str) -> None:
         self._strangers += 1
@@ -122,10 +123,9 @@ class Roster:
     def _enrol(self, link: Link, hello: Hello) -> None:
         self.members[hello.node] = Member(hello, link)
         self.connected.add(hello.node)
-        link.send(Welcome(self._own.node_timeout_s))
         link.keep_alive(self._own.node_timeout_s, hello.node_timeout_s)
         self._readers.append(in_background(self._read(hello.node, link)))
-        self._on_message(hello.node, hello)
+        self._on_join(hello)
 
     async def _read(self, node: int, link: Link) -> None:
         try:
@@ -133,6 +133,6 @@ class Roster:
                 self._on_message(node, await link.receive())
         except LinkLostError as lost:
             self.connected.remove(node)
-            at = lost.silent_since or time.monotonic()
+            at = lost.silent_since or now()
             silent = lost.silent_since is not None
             self._on_event(NodeLost(at, node, self.address_of(node), str(lost), silent))

@@ -1,4 +1,4 @@
-"""The verdict, as a pure function of the recorded events.
+"""Who is to blame, as a pure function of the recorded events.
 
 One death makes every other rank fail too, and victims often exit before the rank that they lost.
 So order of arrival counts for nothing: the earliest real cause wins, and echoes ("connection
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled, RankExit
 from batchgang_runtime.model.layout import Layout
-from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.model.verdict import Cause, Culprit, Verdict, failed
 
 SETTLE_S = 0.75
 _ECHO_SETTLE_S = 5.0
@@ -60,8 +60,16 @@ def decide(events: Sequence[Event], layout: Layout) -> Verdict:
         return _from_echoes(exits, layout)
     clean = {each.rank for each in exits if each.report.code == 0 and not each.report.asked}
     if len(clean) == layout.world_size:
-        return verdicts.succeeded(layout)
-    return Verdict(Outcome.FAILED, 1, f"only {len(clean)} of {layout.world_size} ranks finished")
+        return verdicts.all_ranks_exited(layout)
+    return failed(
+        Cause.INTERNAL_ERROR, f"only {len(clean)} of {layout.world_size} ranks finished", ""
+    )
+
+
+def culprits_exit(verdict: Verdict, events: Sequence[Event]) -> RankExit | None:
+    """The exit of the rank that the verdict names, if it names one that has exited."""
+    exits = (each for each in events if isinstance(each, RankExit))
+    return next((e for e in exits if Culprit(e.node, e.true_rank) in verdict.culprits), None)
 
 
 def _is_own_failure(ended: RankExit) -> bool:

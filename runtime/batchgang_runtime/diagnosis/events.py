@@ -48,7 +48,7 @@ class NodeSignalled:
 
 @dataclass(frozen=True)
 class Fault:
-    """Trouble that needs no weighing: a missing node, a misfit, a failed check."""
+    """Trouble that needs no weighing: a missing node, a failed check, a hang."""
 
     at: float
     verdict: Verdict

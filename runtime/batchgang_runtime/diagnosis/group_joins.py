@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 from batchgang_runtime.protocol.groups import Joining
 
+HOW_TO_JOIN = (
+    "A torch script needs init_process_group, and DistributedDataParallel or FSDP. With "
+    "Lightning, leave devices= and num_nodes= out of the Trainer. With accelerate or Transformers "
+    "on the CPU, keep ACCELERATE_USE_CPU=true."
+)
+
 
 @dataclass(frozen=True)
 class _Owner:
@@ -15,13 +21,18 @@ class _Owner:
 
 
 class GroupJoins:
+    """What is known of the process groups of one start of the ranks."""
+
     def __init__(self, nodes: int) -> None:
-        self.is_whole = False
+        self.is_whole = False  # every rank has joined one group
+        self.is_expected = False  # a Python that should join has run
+        self.is_unused = False  # a rank has joined, but trains without a collective call
+        self.warnings: dict[str, str] = {}  # by topic
         self._nodes = nodes
         self._groups: dict[int, dict[int, _Owner]] = {}  # by size, then by rank
 
     def enter(self, node: int, joining: Joining) -> str:
-        """Returns what is wrong. Once the gang has been whole, any further group is fine."""
+        """Returns what is wrong with the join, or "". Once the gang is whole, nothing is."""
         if self.is_whole:
             return ""
         if joining.flaw:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from batchgang_runtime.diagnosis import blame
+from batchgang_runtime.diagnosis import blame, verdicts
 from batchgang_runtime.diagnosis.events import Event, RankExit
 from batchgang_runtime.diagnosis.exits.known_errors import SHAPES
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
 from batchgang_runtime.model.layout import Layout
-from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
 
@@ -30,17 +30,23 @@ def shapes_differed(events: Sequence[Event]) -> bool:
 
 def after_timeout(verdict: Verdict, stalls: Sequence[Stall | None]) -> Verdict:
     """`stalls` are in order of trust: a rank that came just too late seems one more victim."""
-    known = [each.verdict for each in stalls if each]
-    found = next((each for each in known if each.culprits), None)
+    known = [each for each in stalls if each]
+    found = next((each for each in known if each.verdict.culprits), None)
     if verdict.outcome is not Outcome.FAILED or not (found or (known and not verdict.culprits)):
         return verdict
     found = found or known[0]
-    advice = found.advice.replace("--hang-timeout", "the timeout of init_process_group")
-    summary = f"torch's timeout fired: {found.summary}"
-    return replace(verdict, summary=summary, culprits=found.culprits, advice=advice)
+    return replace(
+        verdict,
+        summary=f"torch's timeout fired: {found.verdict.summary}",
+        culprits=found.verdict.culprits,
+        advice=found.advice_after_timeout,
+        cause=Cause.COLLECTIVE_TIMEOUT,
+    )
 
 
-def after_odd_shapes(verdict: Verdict, survey: SurveyResult, layout: Layout) -> Verdict:
+def after_odd_shapes(
+    verdict: Verdict, crash: RankExit, survey: SurveyResult, layout: Layout
+) -> Verdict:
     """gloo aborts in a rank that is sent more than it expects, so that one had the least."""
     heard = [each for each in survey.views if not _aborted(each)]
     waits = [wait for view in heard for wait in view.waits if wait.shape]
@@ -57,12 +63,13 @@ def after_odd_shapes(verdict: Verdict, survey: SurveyResult, layout: Layout) -> 
     found = examine(replace(survey, by_node=completed), layout)
     if found is None or not found.shapes_differ:
         return verdict
-    summary = f"{found.verdict.summary}; {verdict.summary.partition(':')[0]}"
-    return replace(verdict, summary=summary, culprits=found.verdict.culprits)
+    summary = f"{found.verdict.summary}; {verdicts.who_and_how(crash)}"
+    culprits = found.verdict.culprits
+    return replace(verdict, summary=summary, culprits=culprits, cause=Cause.SHAPES_DIFFER)
 
 
 def _aborted(view: RankView) -> bool:
-    """It had no last words, so what was seen of it is out of date."""
+    """It died without an exception, so its last sample is out of date."""
     return view.state == hangs.FAILED and not view.error
 
 

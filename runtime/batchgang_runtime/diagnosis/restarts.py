@@ -1,56 +1,53 @@
-"""Whether to start the ranks again. No I/O."""
+"""Whether to start the ranks again."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
+from batchgang_runtime.diagnosis import blame
 from batchgang_runtime.diagnosis.events import Event, Fault, RankExit
-from batchgang_runtime.model.phrases import count
-from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.diagnosis.hangs.survey import Stall
+from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 
 _CURABLE = (Outcome.FAILED, Outcome.HUNG)
 _SAME_POINT = 2  # collectives; ranks learn of a failure a little sooner or later
-# Which rank is first, and the addresses and sizes in its error, differ from run to run.
-_INCIDENTAL = re.compile(r" \((nodes?|ranks?) [^)]*\)|0x[0-9a-f]+|[\d.,-]*\d")
+# The addresses and sizes in a script's error differ from run to run.
+_NUMBERS = re.compile(r"0x[0-9a-f]+|[\d.,-]*\d")
 
 
 @dataclass(frozen=True)
 class Run:
     """One start of the ranks that ended badly."""
 
-    verdict: Verdict
+    failure: Hashable  # from `failure_signature`
     collectives: int  # the most that any rank began
     saved: bool  # it changed the checkpoint folder
     has_checkpoints: bool
 
 
 def can_restart(verdict: Verdict, events: Sequence[Event]) -> bool:
-    """Not if anything has happened to a node, even after the failure."""
+    """Only the command's own trouble is restarted, and only if nothing has happened to a node."""
     return verdict.outcome in _CURABLE and all(
         isinstance(each, RankExit) or (isinstance(each, Fault) and each.verdict.outcome in _CURABLE)
         for each in events
     )
 
 
+def failure_signature(verdict: Verdict, events: Sequence[Event], stall: Stall | None) -> Hashable:
+    """Equal for two failures of the same kind, whichever rank was the first."""
+    detail: Hashable = None
+    if verdict.cause in (Cause.HANG, Cause.COLLECTIVE_TIMEOUT):
+        detail = stall.where_they_wait if stall else None
+    elif verdict.cause is Cause.RANK_FAILED and (ended := blame.culprits_exit(verdict, events)):
+        worker = ended.report.worker
+        detail = _NUMBERS.sub("", ended.report.error), worker.code if worker else None
+    return verdict.cause, verdict.exit_code, detail
+
+
 def is_futile(before: Run, now: Run) -> bool:
-    """The same failure twice, with no progress between."""
-    if _likeness(before.verdict) != _likeness(now.verdict) or now.saved:
+    """Whether this is the same failure twice, with no progress between."""
+    if before.failure != now.failure or now.saved:
         return False
     further = now.collectives - before.collectives
     # A script that keeps its checkpoints elsewhere may have resumed, and so have had less to do.
     return further <= _SAME_POINT if now.has_checkpoints else abs(further) <= _SAME_POINT
-
-
-def with_history(verdict: Verdict, restarts: int, futile: bool) -> Verdict:
-    if not restarts:
-        return verdict
-    if verdict.outcome is Outcome.SUCCEEDED:
-        return replace(verdict, summary=f"{verdict.summary}, after {count(restarts, 'restart')}")
-    note = f"This came after {count(restarts, 'restart')}."
-    if futile:
-        note += " It failed the same way twice with no progress between, so no more were tried."
-    return replace(verdict, advice=f"{verdict.advice}\n{note}".strip())
-
-
-def _likeness(verdict: Verdict) -> tuple[int, str]:
-    return verdict.exit_code, _INCIDENTAL.sub("", verdict.summary)

@@ -1,25 +1,30 @@
-"""Verdicts about ranks."""
+"""The wording of the verdict on each kind of ending: first those of ranks, then of whole nodes."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from batchgang_runtime.diagnosis.events import NodeLost, NodeSignalled, RankExit
 from batchgang_runtime.diagnosis.exits.known_errors import advice_for
 from batchgang_runtime.model.batch import NODE_INDEX
+from batchgang_runtime.model.bench import BenchResult, describe_peak
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.phrases import count, describe_exit, numbered, shorten, signal_name
 from batchgang_runtime.model.variables import CPU_ADVICE
 from batchgang_runtime.model.verdict import (
     EXIT_BAD_NODE,
+    EXIT_INTERRUPTED,
+    Cause,
     Culprit,
     Outcome,
     Verdict,
     bad_node,
     misconfigured,
     stopped,
+    succeeded,
 )
 from batchgang_runtime.protocol.control import Worker
+from batchgang_runtime.protocol.files import Problem
 
 _ADVICE_BY_CODE = {
     126: "Check that the command is executable and that a script starts with a #! line.",
@@ -28,24 +33,41 @@ _ADVICE_BY_CODE = {
     "out: see the host's kernel log.",
     128 + signal.SIGSEGV: "Set PYTHONFAULTHANDLER=1 to see the Python stack of the crash.",
 }
+_PORT_ADVICE = "that the security group lets the nodes reach each other, port {port} included"
 _STORE = " Rank 0 also hosts torch's store, so it must outlast the others' use of that."
 
 
-def succeeded(layout: Layout) -> Verdict:
+def all_ranks_exited(layout: Layout) -> Verdict:
     ranks = "the only rank" if layout.world_size == 1 else f"all {layout.world_size} ranks"
-    return Verdict(Outcome.SUCCEEDED, 0, f"{ranks} on {count(layout.nodes, 'node')} exited 0")
+    return succeeded(f"{ranks} on {count(layout.node_count, 'node')} exited 0")
 
 
-def how_it_ended(ended: RankExit) -> str:
-    how, error = describe_exit(_own_code(ended)), ended.report.error
+def bench_finished(result: BenchResult) -> Verdict:
+    measured = f"{count(len(result.rows), 'measurement')} on {count(result.nodes, 'node')}"
+    return succeeded(f"{measured}, all verified; {describe_peak(result)}")
+
+
+def hung(stall: Verdict, timeout_s: float) -> Verdict:
+    return replace(stall, advice=f"Nothing made progress for {timeout_s:g} s. {stall.advice}")
+
+
+def who_and_how(ended: RankExit) -> str:
+    """`rank 3 (node 1) exited with code 7`."""
+    how = describe_exit(_own_code(ended))
     if ended.report.worker and ended.report.worker.code is None:
-        how = "failed" if error or ended.report.asked else f"failed, and its launcher {how}"
-    return f"{how}: {shorten(error, 300)}" if error else how
+        has_a_reason = ended.report.error or ended.report.asked
+        how = "failed" if has_a_reason else f"failed, and its launcher {how}"
+    return f"{_who(ended)} {how}"
+
+
+def _with_its_error(ended: RankExit) -> str:
+    error = ended.report.error
+    return who_and_how(ended) + (f": {shorten(error, 300)}" if error else "")
 
 
 def crashed(culprit: RankExit, later: Sequence[RankExit]) -> Verdict:
     """`later` are the other ranks that failed by themselves, echoes aside."""
-    summary = f"{_who(culprit)} {how_it_ended(culprit)}"
+    summary = _with_its_error(culprit)
     if later:
         summary += f" ({numbered('rank', (each.true_rank for each in later))} failed after it)"
     code = _job_exit_code(culprit)
@@ -58,7 +80,7 @@ def crashed(culprit: RankExit, later: Sequence[RankExit]) -> Verdict:
             f"Rank {later[0].true_rank} ended within a second too, and neither left a traceback, "
             "so the order may mislead. Let the exception out, or print it, to be sure."
         )
-    return _failed(summary, code, culprit, culprit.report.evidence, advice)
+    return _failed(Cause.RANK_FAILED, summary, code, culprit, culprit.report.evidence, advice)
 
 
 def _order_may_mislead(first: RankExit, later: Sequence[RankExit]) -> bool:
@@ -75,11 +97,11 @@ def crashed_slowly(culprit: RankExit) -> Verdict:
     """It raised, but had not finished exiting when we stopped it."""
     summary = f"{_who(culprit)} failed and was slow to exit: {shorten(culprit.report.error, 300)}"
     if culprit.report.worker:  # only its launcher was
-        summary = f"{_who(culprit)} {how_it_ended(culprit)}"
+        summary = _with_its_error(culprit)
     killed_by_us = culprit.report.code <= 0 or culprit.report.code == 128 + signal.SIGTERM
     code = 1 if killed_by_us else _job_exit_code(culprit)
     advice = advice_for(culprit.report.known_error)
-    return _failed(summary, code, culprit, culprit.report.evidence, advice)
+    return _failed(Cause.RANK_FAILED, summary, code, culprit, culprit.report.evidence, advice)
 
 
 def left_early(culprit: RankExit, victim: RankExit) -> Verdict:
@@ -88,6 +110,7 @@ def left_early(culprit: RankExit, victim: RankExit) -> Verdict:
             culprit, report=replace(culprit.report, worker=Worker(culprit.report.left_first))
         )
     return _failed(
+        Cause.RANK_LEFT_EARLY,
         f"{_who(culprit)} exited with code 0 while rank {victim.true_rank} still needed it",
         _job_exit_code(victim),
         culprit,
@@ -99,6 +122,7 @@ def left_early(culprit: RankExit, victim: RankExit) -> Verdict:
 
 def stopped_answering(culprit: RankExit, victim: RankExit) -> Verdict:
     return _failed(
+        Cause.RANK_STOPPED_ANSWERING,
         f"{_who(culprit)} stopped answering: every other rank failed while waiting for a peer",
         _job_exit_code(victim),
         culprit,
@@ -109,6 +133,7 @@ def stopped_answering(culprit: RankExit, victim: RankExit) -> Verdict:
 
 def lost_a_peer(victim: RankExit) -> Verdict:
     return _failed(
+        Cause.PEER_LOST,
         f"{_who(victim)} failed while waiting for a peer, and no rank shows a cause of its own",
         _job_exit_code(victim),
         None,
@@ -140,16 +165,19 @@ def _job_exit_code(ended: RankExit) -> int:
     return 1 if code == EXIT_BAD_NODE else code
 
 
-def _failed(summary: str, code: int, who: RankExit | None, evidence: str, advice: str) -> Verdict:
+def _failed(
+    cause: Cause, summary: str, code: int, who: RankExit | None, evidence: str, advice: str
+) -> Verdict:
     culprits = (Culprit(who.node, who.true_rank),) if who else ()
-    return Verdict(Outcome.FAILED, code, summary, culprits, evidence, advice)
+    return Verdict(Outcome.FAILED, code, summary, culprits, evidence, advice, cause)
 
 
-_PORT_ADVICE = "that the security group lets the nodes reach each other, port {port} included"
+# Whole nodes.
 
 
 def missing(nodes: Sequence[int], total: int, timeout_s: float, port: int) -> Verdict:
     return bad_node(
+        Cause.NODE_MISSING,
         f"{numbered('node', nodes)} did not join within {timeout_s:g} s "
         f"({total - len(nodes)} of {total} joined)",
         list(nodes),
@@ -158,20 +186,23 @@ def missing(nodes: Sequence[int], total: int, timeout_s: float, port: int) -> Ve
     )
 
 
-def misfit(node: int, reason: str) -> Verdict:
+def nodes_disagree(node: int, reason: str) -> Verdict:
     advice = f"Start every node with the same image and options, and its own {NODE_INDEX}."
-    return misconfigured(reason, [node], advice)
+    return misconfigured(Cause.NODES_DISAGREE, reason, [node], advice)
 
 
 def broken_gpus(node: int, fault: str) -> Verdict:
     advice = f"Check the NVIDIA driver on that host. {CPU_ADVICE}"
-    return bad_node(f"node {node} cannot use its GPUs: {fault}", [node], advice)
+    return bad_node(
+        Cause.GPUS_UNUSABLE, f"node {node} cannot use its GPUs: {fault}", [node], advice
+    )
 
 
 def lost(losses: Sequence[NodeLost], layout: Layout) -> Verdict:
     first, nodes = losses[0], [loss.node for loss in losses]
-    if len(losses) == layout.nodes - 1 > 1 and all(loss.silent for loss in losses):
+    if len(losses) == layout.node_count - 1 > 1 and all(loss.silent for loss in losses):
         return bad_node(
+            Cause.MAIN_NODE_LOST,
             f"the main node (node {layout.main_node}) is cut off: "
             f"all {count(len(losses), 'other node')} fell silent",
             [layout.main_node],
@@ -186,13 +217,14 @@ def lost(losses: Sequence[NodeLost], layout: Layout) -> Verdict:
         if first.silent
         else "Its batchgang-node was killed or its host went down: see the end of its log."
     )
-    return bad_node(summary, nodes, advice)
+    return bad_node(Cause.NODE_LOST, summary, nodes, advice)
 
 
 def signalled_children(signals: Sequence[NodeSignalled]) -> Verdict:
     first, nodes = signals[0], sorted({each.node for each in signals})
     who = f"node {first.node} ({first.address})" if len(nodes) == 1 else numbered("node", nodes)
     return bad_node(
+        Cause.NODE_SIGNALLED,
         f"{who} got {signal_name(first.number)} and the main node did not",
         nodes,
         "That usually means a host is being taken away. Run the job again.",
@@ -200,7 +232,34 @@ def signalled_children(signals: Sequence[NodeSignalled]) -> Verdict:
 
 
 def stopped_by(number: int, where: str) -> Verdict:
-    return stopped(f"the job was stopped by {signal_name(number)} on {where}", number)
+    verdict = stopped(Cause.SIGNAL, f"the job was stopped by {signal_name(number)} on {where}")
+    return replace(verdict, exit_code=EXIT_INTERRUPTED) if number == signal.SIGINT else verdict
+
+
+def survived(pids_by_node: Mapping[int, Sequence[int]], after: Verdict | None = None) -> Verdict:
+    """`after` is the failure that the ranks would have been restarted for."""
+    node = min(pids_by_node)
+    summary = f"SIGKILL has not ended {numbered('pid', pids_by_node[node])} on node {node}"
+    if others := pids_by_node.keys() - {node}:
+        summary += f", nor everything on {numbered('node', others)}"
+    summary += ", so no ranks can start there"
+    evidence = f"Before that, {after.summary}\n{after.evidence}".strip() if after else ""
+    advice = "Such a process is stuck in the GPU's driver or in a file system, and keeps its GPU."
+    return bad_node(Cause.PROCESS_SURVIVED, summary, pids_by_node, advice, evidence)
+
+
+def not_prepared(node: int, problem: Problem) -> Verdict:
+    summary = f"node {node} could not get the job ready: {problem.summary}"
+    if problem.may_pass:
+        return bad_node(Cause.NOT_PREPARED, summary, [node], problem.advice, problem.evidence)
+    # Every node was given the same job, so the one that spoke first is no culprit.
+    return misconfigured(Cause.NOT_PREPARED, summary, [], problem.advice, problem.evidence)
+
+
+def not_prepared_in_time(nodes: Collection[int]) -> Verdict:
+    summary = f"{numbered('node', nodes)} did not get ready in time"
+    advice = "If that is only slow, raise --transfer-timeout."
+    return bad_node(Cause.NOT_PREPARED, summary, nodes, advice)
 
 
 # What a child concludes when it has no main node to ask.
@@ -210,6 +269,7 @@ def main_unreachable(
     main_node: int, address: str, port: int, timeout_s: float, why: str
 ) -> Verdict:
     return bad_node(
+        Cause.MAIN_NODE_LOST,
         f"could not join the main node (node {main_node}) at {address}:{port} "
         f"within {timeout_s:g} s: {why}",
         [main_node],
@@ -219,6 +279,7 @@ def main_unreachable(
 
 def main_lost(main_node: int, how: str) -> Verdict:
     return bad_node(
+        Cause.MAIN_NODE_LOST,
         f"the main node (node {main_node}) was lost: {how}",
         [main_node],
         "See the end of the main node's log.",

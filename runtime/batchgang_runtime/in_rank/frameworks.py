@@ -6,10 +6,10 @@ from types import ModuleType
 from batchgang_runtime.in_rank.imports import after_import
 from batchgang_runtime.in_rank.join_watch import JoinWatch
 from batchgang_runtime.launchers.topology import read_topology
-from batchgang_runtime.protocol.groups import Tell
+from batchgang_runtime.protocol.wire import Send
 
 
-def install(tell: Tell, *, is_launcher: bool) -> None:
+def install(tell: Send, *, is_launcher: bool) -> None:
     topology = read_topology(os.environ)
     if topology is None:
         return

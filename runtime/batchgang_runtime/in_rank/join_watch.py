@@ -16,7 +16,8 @@ from batchgang_runtime.in_rank.step_watch import StepWatch
 from batchgang_runtime.launchers.topology import TOPOLOGY, Topology, is_this_machine
 from batchgang_runtime.model import stacks
 from batchgang_runtime.model.phrases import count
-from batchgang_runtime.protocol.groups import GroupWarning, Joining, Present, Tell
+from batchgang_runtime.protocol.groups import GroupWarning, Joining, Present
+from batchgang_runtime.protocol.wire import Send
 
 _WATCHED = ("MASTER_ADDR", "WORLD_SIZE", "RANK")
 
@@ -24,7 +25,7 @@ _WATCHED = ("MASTER_ADDR", "WORLD_SIZE", "RANK")
 class JoinWatch:
     """Nothing that it does may raise into the script."""
 
-    def __init__(self, topology: Topology, tell: Tell) -> None:
+    def __init__(self, topology: Topology, tell: Send) -> None:
         self._topology = topology
         self._tell = tell
         self._slot = None if topology.starts_own_workers else int(os.environ["RANK"])

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from types import ModuleType
 
 from batchgang_runtime.in_rank.collectives import C10D
-from batchgang_runtime.protocol.groups import Communicates, Tell, TrainsAlone
+from batchgang_runtime.protocol.groups import Communicates, TrainsAlone
+from batchgang_runtime.protocol.wire import Send
 
 
 class StepWatch:
-    def __init__(self, tell: Tell, place: Callable[[], str]) -> None:
+    def __init__(self, tell: Send, place: Callable[[], str]) -> None:
         self._tell = tell
         self._place = place
         self._was_alone = False

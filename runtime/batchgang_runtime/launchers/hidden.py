@@ -15,7 +15,8 @@ from batchgang_runtime.launchers.topology import TOPOLOGY, Topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
-from batchgang_runtime.protocol.groups import AFTERWARDS, GroupWarning, Refusal, Tell
+from batchgang_runtime.protocol.groups import AFTERWARDS, GroupWarning, Refusal
+from batchgang_runtime.protocol.wire import Send
 
 _IN_SIGHT = "give the launch line to batchgang itself, after --"
 
@@ -53,7 +54,7 @@ def objection(error: ConfigError, launch: Launch, topology: Topology) -> Refusal
     return Refusal(str(error), error.advice, shorten(shlex.join(line), 1000))
 
 
-def fit_this_launcher(topology: Topology, tell: Tell) -> None:
+def fit_this_launcher(topology: Topology, tell: Send) -> None:
     """In the launcher's own process, before it has read its arguments."""
     launch = recognise(sys.orig_argv, Surroundings(os.environ))
     if launch is None:

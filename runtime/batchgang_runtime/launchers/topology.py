@@ -32,6 +32,7 @@ class Topology:
     framework_defaults: bool = True
     set_device: bool = True
     local_rank_arg: str | None = None
+    generation: int = 0  # which start of the ranks this is
 
     @property
     def world_size(self) -> int:
@@ -46,7 +47,7 @@ class Topology:
     @property
     def joined_mark(self) -> Path:
         """Exists once a process on this node has set out to join the job's group."""
-        return Path(self.scratch, f"joined-{self.master_port}")
+        return Path(self.scratch, f"joined-{self.generation}")
 
     @property
     def shape(self) -> Shape:

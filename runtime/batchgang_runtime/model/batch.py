@@ -50,7 +50,7 @@ def is_multi_node_job(environ: Mapping[str, str]) -> bool:
 
 def may_be_main(environ: Mapping[str, str]) -> bool:
     """Whether to write the report when the variables may be too broken to be sure."""
-    own, main = environ.get(NODE_INDEX, ""), environ.get(MAIN_NODE_INDEX, "")
+    own, main = (environ.get(name, "").strip() for name in (NODE_INDEX, MAIN_NODE_INDEX))
     return not (own.isdigit() and main.isdigit()) or own.lstrip("0") == main.lstrip("0")
 
 

@@ -1,26 +1,17 @@
-"""The bandwidth test's results, and their table in nccl-tests' columns."""
+"""The bandwidth test's results, with nccl-tests' formulas and columns. Rates are decimal GB/s."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
 from batchgang_runtime.model.phrases import count, gb_s, size
-from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.protocol.check import SweepRow
 
-ELEMENT_BYTES = 4
+ELEMENT_BYTES = 4  # float32
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "sendrecv")
+_IN_PARTS = ("all_gather", "reduce_scatter", "alltoall")
 
 NODE, NETWORK, GANG = "node", "network", "gang"
-
-
-@dataclass(frozen=True)
-class Row:
-    scope: str
-    collective: str
-    size_bytes: int
-    time_us: float
-    algbw_gb_s: float
-    busbw_gb_s: float
-    wrong: int
 
 
 @dataclass(frozen=True)
@@ -29,7 +20,7 @@ class BenchResult:
     procs: int
     iterations: int
     warm_ups: int
-    rows: tuple[Row, ...] = ()
+    rows: tuple[SweepRow, ...] = ()
     notes: tuple[str, ...] = ()
 
     def describe(self, scope: str) -> str:
@@ -45,17 +36,13 @@ class BenchResult:
         return f"the whole gang ({ranks})"
 
 
-def bench_verdict(result: BenchResult) -> Verdict:
+def describe_peak(result: BenchResult) -> str:
     """For a test that ran to its end."""
     scope = NETWORK if any(row.scope == NETWORK for row in result.rows) else GANG
     rows = [row for row in result.rows if row.scope == scope]
     best = max(rows, key=lambda row: (row.collective == rows[0].collective, row.busbw_gb_s))
     where = "inside the node" if result.nodes == 1 else "per node over the network"
-    summary = (
-        f"{count(len(result.rows), 'measurement')} on {count(result.nodes, 'node')}, all verified; "
-        f"{best.collective} peaks at {gb_s(best.busbw_gb_s)} {where}, at {size(best.size_bytes)}"
-    )
-    return Verdict(Outcome.SUCCEEDED, 0, summary)
+    return f"{best.collective} peaks at {gb_s(best.busbw_gb_s)} {where}, at {size(best.size_bytes)}"
 
 
 def render_table(result: BenchResult) -> Iterator[str]:
@@ -73,10 +60,10 @@ def heading(result: BenchResult, scope: str, collective: str) -> Iterator[str]:
     yield _line("(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "", lead="#")
 
 
-def render_row(row: Row) -> str:
+def render_row(row: SweepRow) -> str:
     return _line(
         row.size_bytes,
-        row.size_bytes // 4,
+        row.size_bytes // ELEMENT_BYTES,
         "float",
         "sum" if "reduce" in row.collective else "none",
         0 if row.collective == "broadcast" else -1,
@@ -90,10 +77,6 @@ def render_row(row: Row) -> str:
 def _line(*cells: object, lead: str = " ") -> str:
     widths = (12, 12, 7, 7, 6, 13, 11, 11, 8)
     return (lead + "".join(f"{cell:>{n}}" for cell, n in zip(cells, widths, strict=True))).rstrip()
-
-
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "sendrecv")
-_IN_PARTS = ("all_gather", "reduce_scatter", "alltoall")
 
 
 def bus_bandwidth(collective: str, size_bytes: int, seconds: float, ranks: int) -> float:

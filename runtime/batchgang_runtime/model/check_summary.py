@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from batchgang_runtime.model.phrases import count, gb_s
 from batchgang_runtime.model.verdict import Outcome
 
+PASSED, UNPROVED, FAILED = "passed", "unproved", "failed"
+EFA, TCP = "efa", "tcp"  # a transport can be UNPROVED too
+
+# How severe a finding is.
 WARNING = "warning"
 BAD_NODE = Outcome.BAD_NODE.value
 MISCONFIGURED = Outcome.MISCONFIGURED.value
@@ -41,9 +45,6 @@ class PairRate:
     b_to_a_gb_s: float | None = None
 
 
-PASSED, UNPROVED, FAILED = "passed", "unproved", "failed"
-
-
 @dataclass(frozen=True)
 class CheckSummary:
     passed: bool
@@ -76,7 +77,7 @@ def describe_figures(check: CheckSummary, over_loopback: bool) -> str:
     else:
         text += "bandwidth "
     route = "an unproved transport" if check.transport == UNPROVED else check.transport.upper()
-    if over_loopback and check.transport != "efa":
+    if over_loopback and check.transport != EFA:
         route = "loopback"
     text += f"{gb_s(check.network_gb_s)} per node ({check.backend} over {route})"
     if check.expected_gb_s:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from batchgang_runtime.model.bench_options import BenchOptions
 from batchgang_runtime.model.job_file import JobPlace
-from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.protocol.control import Hello
 
@@ -21,7 +20,3 @@ class NodeJob:
     scratch: Path
     place: JobPlace | None  # of a submitted job
     bench: BenchOptions | None  # in place of the command
-
-
-def command_layout(hello: Hello) -> Layout:
-    return Layout(hello.nodes, hello.main_node, hello.ranks_per_node)

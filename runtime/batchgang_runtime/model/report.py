@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary
-from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict
+from batchgang_runtime.model.verdict import NOT_SAVED, Cause, Culprit, Note, Outcome, Verdict
 from batchgang_runtime.protocol.wire import read_record
 
 VERSION = 1
+_OLD_NOT_SAVED = "Also, "
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Report:
             tuple(Culprit(**culprit) for culprit in data["culprits"]),
             data["evidence"],
             data["advice"],
+            Cause(data.get("cause")),
+            _notes_in(data),
         )
         check = read_record(CheckSummary, data["check"]) if data["check"] else None
         bench = read_record(BenchResult, data["bench"]) if data.get("bench") else None
@@ -44,3 +48,11 @@ class Report:
         job_id, attempt, nodes, world_size = facts
         restarts, stacks = data.get("restarts", 0), data.get("stacks", "")
         return cls(verdict, check, job_id, attempt, nodes, world_size, bench, restarts, stacks)
+
+
+def _notes_in(data: dict[str, Any]) -> tuple[Note, ...]:
+    if "notes" in data:
+        return tuple(read_record(Note, each) for each in data["notes"])
+    # A report without the field has only a line of advice to say what was not saved.
+    lines = data["advice"].splitlines()
+    return tuple(Note(NOT_SAVED, line) for line in lines if line.startswith(_OLD_NOT_SAVED))

@@ -13,6 +13,8 @@ _TAG = re.compile(
     re.MULTILINE,
 )
 _RANK_COLOURS = (b"36", b"35", b"34", b"32")
+_OWN_TAG = b"[batchgang"
+_OWN = re.compile(rb"^(\[batchgang.*\n)", re.MULTILINE)
 _ROUTINE = re.compile(rb"^(?:\[batchgang node \d+\] (?!warning: )|\[verdict\] ).*\n", re.MULTILINE)
 
 
@@ -23,6 +25,12 @@ def child_tag(node: int) -> str:
 def without_routine_lines(lines: bytes) -> bytes:
     """Drops children's notices and all verdicts, which repeat each other when nodes are merged."""
     return _ROUTINE.sub(b"", lines)
+
+
+def split_off_own_lines(lines: bytes) -> list[tuple[bytes, bool]]:
+    """Returns the lines in runs, each with whether it is batchgang's own and not a rank's."""
+    parts = _OWN.split(lines) if _OWN_TAG in lines else [lines]
+    return [(part, at % 2 == 1) for at, part in enumerate(parts)]
 
 
 def coloured(lines: bytes) -> bytes:

@@ -1,16 +1,18 @@
 """How a job ended, and how that is put in words."""
 
-import signal
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
 
 EXIT_BAD_NODE = 75  # the one exit code that Batch is told to retry
 EXIT_MISCONFIGURED = 78
 EXIT_HUNG = 124
+EXIT_INTERRUPTED = 130
+EXIT_STOPPED = 143
 
-ALSO = "Also, "  # begins the line of advice that says what could not be saved
 _SHOWN_EVIDENCE_LINES = 12
 _SHOWN_LINE_CHARACTERS = 400
 
@@ -22,6 +24,66 @@ class Outcome(str, Enum):
     MISCONFIGURED = "misconfigured"
     HUNG = "hung"
     STOPPED = "stopped"
+
+
+class Cause(str, Enum):
+    """The kind of ending, finer than the outcome. The codes are stable: see docs/jobs.md."""
+
+    COMPLETED = "completed"
+
+    RANK_FAILED = "rank_failed"
+    RANK_LEFT_EARLY = "rank_left_early"
+    RANK_STOPPED_ANSWERING = "rank_stopped_answering"
+    PEER_LOST = "peer_lost"
+    COLLECTIVE_TIMEOUT = "collective_timeout"
+    SHAPES_DIFFER = "shapes_differ"
+    HANG = "hang"
+    NOT_SAVED = "not_saved"
+    INTERNAL_ERROR = "internal_error"
+
+    NODE_MISSING = "node_missing"
+    NODE_LOST = "node_lost"
+    NODE_SIGNALLED = "node_signalled"
+    MAIN_NODE_LOST = "main_node_lost"
+    GPUS_UNUSABLE = "gpus_unusable"
+    PROCESS_SURVIVED = "process_survived"
+
+    NOT_PREPARED = "not_prepared"
+    CHECKPOINTS_NOT_SHARED = "checkpoints_not_shared"
+    CHECK_FAILED = "check_failed"
+    BAD_INPUT = "bad_input"
+    NODES_DISAGREE = "nodes_disagree"
+    WRONG_LAUNCH = "wrong_launch"
+    SIGNAL = "signal"
+
+    # Only Batch knows of these, so only the command gives them.
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "time_limit"
+    QUEUE_BLOCKED = "queue_blocked"
+    IMAGE_UNUSABLE = "image_unusable"
+    OUT_OF_MEMORY = "out_of_memory"
+
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        return cls.UNKNOWN  # the report of a later version
+
+
+# The kinds of note.
+STACKS_SAVED = "stacks_saved"
+EARLIER_WARNING = "earlier_warning"
+UNRELATED_COPIES = "unrelated_copies"
+RESTARTED = "restarted"
+NOT_SAVED = "not_saved"
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something else that the user should know, whatever the cause was."""
+
+    kind: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -37,39 +99,61 @@ class Verdict:
     summary: str
     culprits: tuple[Culprit, ...] = ()
     evidence: str = ""
-    advice: str = ""
+    advice: str = ""  # ends with the notes' text, for programs that know no notes
+    cause: Cause = Cause.UNKNOWN
+    notes: tuple[Note, ...] = ()
+
+    def with_notes(self, *notes: Note) -> "Verdict":
+        advice = "\n".join(filter(None, [self.advice, *(each.text for each in notes)]))
+        return replace(self, advice=advice, notes=(*self.notes, *notes))
 
 
-def bad_node(summary: str, nodes: list[int], advice: str, evidence: str = "") -> Verdict:
+def succeeded(summary: str, advice: str = "") -> Verdict:
+    return Verdict(Outcome.SUCCEEDED, 0, summary, (), "", advice, Cause.COMPLETED)
+
+
+def failed(cause: Cause, summary: str, advice: str, evidence: str = "", code: int = 1) -> Verdict:
+    return Verdict(Outcome.FAILED, code, summary, (), evidence, advice, cause)
+
+
+def bad_node(
+    cause: Cause, summary: str, nodes: Iterable[int], advice: str, evidence: str = ""
+) -> Verdict:
     culprits = tuple(map(Culprit, sorted(nodes)))
-    return Verdict(Outcome.BAD_NODE, EXIT_BAD_NODE, summary, culprits, evidence, advice)
+    return Verdict(Outcome.BAD_NODE, EXIT_BAD_NODE, summary, culprits, evidence, advice, cause)
 
 
-def misconfigured(summary: str, nodes: list[int], advice: str, evidence: str = "") -> Verdict:
-    culprits = tuple(map(Culprit, sorted(nodes)))
-    return Verdict(Outcome.MISCONFIGURED, EXIT_MISCONFIGURED, summary, culprits, evidence, advice)
+def misconfigured(
+    cause: Cause, summary: str, nodes: Iterable[int], advice: str, evidence: str = ""
+) -> Verdict:
+    verdict = bad_node(cause, summary, nodes, advice, evidence)
+    return replace(verdict, outcome=Outcome.MISCONFIGURED, exit_code=EXIT_MISCONFIGURED)
 
 
-def stopped(summary: str, signal_number: int) -> Verdict:
-    code = 128 + (signal.SIGINT if signal_number == signal.SIGINT else signal.SIGTERM)
-    return Verdict(Outcome.STOPPED, code, summary)
+def bad_input(error: ConfigError) -> Verdict:
+    return misconfigured(Cause.BAD_INPUT, str(error), [], error.advice)
 
 
-def with_save_failure(verdict: Verdict, flaw: str, advice: str = "") -> Verdict:
-    """Something that the job made could not be saved, so it is no success."""
-    if verdict.outcome is Outcome.SUCCEEDED:
-        return Verdict(Outcome.FAILED, 1, f"{verdict.summary}, but {flaw}", advice=advice)
-    return replace(verdict, advice=f"{verdict.advice}\n{ALSO}{flaw}".strip())
+def stopped(cause: Cause, summary: str, advice: str = "", evidence: str = "") -> Verdict:
+    return Verdict(Outcome.STOPPED, EXIT_STOPPED, summary, (), evidence, advice, cause)
 
 
 def render(verdict: Verdict) -> str:
-    title = verdict.outcome.value.upper().replace("_", " ")
-    lines = [f"{title}: {verdict.summary}", *render_evidence(verdict.evidence)]
+    lines = [_heading(verdict.outcome) + verdict.summary, *render_evidence(verdict.evidence)]
     if verdict.advice:
         lines.append(verdict.advice)
     if verdict.exit_code:
         lines.append(f"The job's exit code is {verdict.exit_code}.")
     return "\n".join(lines)
+
+
+def outcome_of_line(line: str) -> Outcome | None:
+    """A logged verdict begins with its outcome's code. Returns None for its other lines."""
+    return next((each for each in Outcome if line.startswith(_heading(each))), None)
+
+
+def _heading(outcome: Outcome) -> str:
+    return f"{outcome.value.upper().replace('_', ' ')}: "
 
 
 def render_evidence(evidence: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the main node and each node's check host say to each other. The agent only passes it on."""
+"""What the main node and each node's check process say to each other, through the agent."""
 
 from dataclasses import dataclass, field
 
@@ -37,6 +37,7 @@ class TryPaths(CheckOrder):
 
 @dataclass(frozen=True)
 class Sweep:
+    scope: str  # repeated in its rows
     collectives: tuple[str, ...]
     sizes: tuple[int, ...]
     iterations: int
@@ -60,13 +61,6 @@ class Trial(CheckOrder):
 @dataclass(frozen=True)
 class EndTrial(CheckOrder):
     pass
-
-
-@dataclass(frozen=True)
-class LimitP2p(CheckOrder):
-    """For the command's ranks."""
-
-    limit: str
 
 
 @dataclass(frozen=True)
@@ -135,6 +129,9 @@ class MatmulSpeed(CheckNews):
 
 @dataclass(frozen=True)
 class SweepRow(CheckNews):
+    """One line of the bandwidth test's table, and of its report."""
+
+    scope: str
     collective: str
     size_bytes: int
     time_us: float

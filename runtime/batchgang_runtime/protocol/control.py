@@ -4,7 +4,11 @@ from dataclasses import dataclass
 
 from batchgang_runtime.protocol.wire import Message
 
-PROTOCOL = 1
+PROTOCOL = 2
+
+# How long a node waits for processes to go after SIGKILL. A killed process holds its GPU until it
+# is quite gone, so the wait is long if more ranks will follow, and short if the job is ending.
+KILL_WAIT_S = 3.0
 RELEASE_WAIT_S = 20.0
 
 
@@ -39,6 +43,8 @@ class Hello(Message):
 
 @dataclass(frozen=True)
 class Worker:
+    """One of the ranks that a launcher started."""
+
     rank: int
     code: int | None = None  # where the launcher printed it
 
@@ -66,7 +72,9 @@ class Signalled(Message):
 
 @dataclass(frozen=True)
 class Stopped(Message):
-    """Answers `Stop`, once every process is gone."""
+    """Answers `Stop`, once every process is gone or the wait for that is over."""
+
+    survivors: tuple[int, ...] = ()  # the pids that SIGKILL has not ended
 
 
 # From the main node.
@@ -84,17 +92,20 @@ class Refused(Message):
 
 @dataclass(frozen=True)
 class Start(Message):
+    nodes: tuple[int, ...]  # Batch's indexes, in the order of their ranks
     master_address: str
     master_port: int
     peers: tuple[str, ...] = ()
     hang_timeout_s: float = 0.0
     restart_count: int = 0
     max_restarts: int = 0
+    p2p_limit: str | None = None  # what the check needed in order to pass
 
 
 @dataclass(frozen=True)
 class Stop(Message):
     job_failed: bool
+    kill_wait_s: float = KILL_WAIT_S
     grace_s: float | None = None  # in place of the node's own
 
 
@@ -108,3 +119,4 @@ class Finish(Message):
     outcome: str
     exit_code: int
     summary: str
+    cause: str

@@ -6,6 +6,9 @@ from batchgang_runtime.protocol.wire import Message
 
 ANSWER_MARK = "batchgang-answer:"  # an image's own start-up code may print beside the S3 worker
 
+# Where the checkpoint folder is: on the shared file system, where the user put it, or on the node.
+SHARED, CHOSEN, LOCAL = "shared", "chosen", "local"
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -15,9 +18,37 @@ class Problem:
     may_pass: bool = False  # another attempt may go better
 
 
+class TransferError(Exception):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.summary)
+        self.problem = problem
+
+
+@dataclass(frozen=True)
+class CheckpointPlace:
+    folder: str = ""
+    kind: str = LOCAL
+    resumes: bool = False  # it is another job's
+
+
 @dataclass(frozen=True)
 class Prepared(Message):
+    """The node has its code, packages and folders, or `problem` says why not."""
+
     problem: Problem | None = None
+    checkpoints: CheckpointPlace = CheckpointPlace()
+
+
+@dataclass(frozen=True)
+class FindMark(Message):
+    """The main node has left a file with this number in the checkpoint folder."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class MarkSought(Message):
+    problem: str  # empty if the node sees it
 
 
 @dataclass(frozen=True)
@@ -28,33 +59,3 @@ class Upload(Message):
 @dataclass(frozen=True)
 class Uploaded(Message):
     problem: Problem | None = None
-
-
-class TransferError(Exception):
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem.summary)
-        self.problem = problem
-
-
-SHARED, CHOSEN, LOCAL = "shared", "chosen", "local"
-
-
-@dataclass(frozen=True)
-class CheckpointPlace(Message):
-    """From the main node's own agent, before it is `Prepared`."""
-
-    folder: str
-    kind: str
-    resumes: bool  # it is another job's
-
-
-@dataclass(frozen=True)
-class FindMark(Message):
-    """The main node has left a file with this number in the folder."""
-
-    number: int
-
-
-@dataclass(frozen=True)
-class MarkSought(Message):
-    problem: str  # empty if the node sees it

@@ -1,16 +1,19 @@
 """What a node's processes tell the main node about how they train."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from batchgang_runtime.protocol.wire import Message
 
-Tell = Callable[[Message], None]
-AFTERWARDS = "afterwards"  # the one topic of doubt that outlasts the forming of the group
+AFTERWARDS = "afterwards"  # the one topic of warning that outlasts the forming of the group
 
 
 @dataclass(frozen=True)
-class Refusal(Message):
+class GroupNews(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Refusal(GroupNews):
     """Ends the job as misconfigured."""
 
     summary: str
@@ -19,7 +22,7 @@ class Refusal(Message):
 
 
 @dataclass(frozen=True)
-class GroupWarning(Message):
+class GroupWarning(GroupNews):
     """A warning. Of those on one topic, only the first is shown."""
 
     topic: str
@@ -27,12 +30,12 @@ class GroupWarning(Message):
 
 
 @dataclass(frozen=True)
-class Present(Message):
+class Present(GroupNews):
     """A Python process that should join the job's group has started."""
 
 
 @dataclass(frozen=True)
-class TrainsAlone(Message):
+class TrainsAlone(GroupNews):
     """It is taking an optimizer step, and has not made a single collective call."""
 
     place: str
@@ -40,12 +43,12 @@ class TrainsAlone(Message):
 
 
 @dataclass(frozen=True)
-class Communicates(Message):
+class Communicates(GroupNews):
     """Takes back a TrainsAlone."""
 
 
 @dataclass(frozen=True)
-class Joining(Message):
+class Joining(GroupNews):
     """It is calling init_process_group."""
 
     rank: int

@@ -22,7 +22,7 @@ def notice_after_s(hang_timeout_s: float) -> float:
 
 
 def folder_name(restart_count: int) -> str:
-    """Of a hang's files, in the output folder."""
+    """The folder, inside the output folder, that gets a hang's stacks and flight recorders."""
     return f"hang-after-restart-{restart_count}" if restart_count else "hang"
 
 

@@ -5,6 +5,7 @@ other such dataclasses, and `tuple[X, ...]`, `dict[str, X]` or `X | None` of tho
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
@@ -23,22 +24,39 @@ class ProtocolError(ValueError):
 
 @dataclass(frozen=True)
 class Message:
-    """Each stage declares its own, which become known by their class names."""
+    """On the wire, a message's type is the name of its class."""
 
     def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = cls
+        if (taken := _KINDS.setdefault(cls.__name__, cls)) is not cls:
+            raise TypeError(f"{taken.__module__} already has a message named {cls.__name__}")
 
 
-def to_json(message: Message) -> bytes:
-    return json.dumps({"type": type(message).__name__, **asdict(message)}).encode()
+Send = Callable[[Message], None]
 
 
-def encode(message: Message) -> bytes:
-    body = to_json(message)
+@dataclass(frozen=True)
+class Envelope:
+    """A message between nodes, and the start of the ranks that it belongs to."""
+
+    generation: int  # 0 until the first restart
+    message: Message
+
+
+def to_json(message: Message, **more: object) -> bytes:
+    return json.dumps({"type": type(message).__name__, **more, **asdict(message)}).encode()
+
+
+def encode(message: Message, generation: int = 0) -> bytes:
+    body = to_json(message, generation=generation)
     return len(body).to_bytes(HEADER_BYTES, "big") + body
 
 
 def parse(body: bytes) -> Message:
+    """For a node's own processes, which live no longer than one generation."""
+    return open_envelope(body).message
+
+
+def open_envelope(body: bytes) -> Envelope:
     """Unknown fields are ignored, so that a later version can still be told why it is refused."""
     try:
         data = json.loads(body)
@@ -47,7 +65,8 @@ def parse(body: bytes) -> Message:
     name = data.get("type") if isinstance(data, dict) else None
     if not isinstance(name, str) or name not in _KINDS:
         raise ProtocolError("not a known message")
-    return read_record(_KINDS[name], data)
+    generation = _read(int, data.get("generation", 0), "generation")
+    return Envelope(generation, read_record(_KINDS[name], data))
 
 
 def read_record(kind: type[T], data: Any) -> T:

@@ -1,36 +1,39 @@
 """Touches a file system that may be stuck, without stopping this node's heartbeats."""
 
 import asyncio
-import contextlib
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
+
+from batchgang_runtime.system.tasks import with_timeout
+
+FILE_SYSTEM_TIMEOUT_S = 60.0
 
 T = TypeVar("T")
 
 
-async def run_with_timeout(timeout_s: float, chore: Callable[[], T]) -> T:
-    """Raises OSError, also when time runs out.
+class _DaemonThreads(Executor):
+    """With asyncio's own threads, the process could not exit while one of them was stuck."""
 
-    Not asyncio.to_thread, as the process could not exit while that thread was stuck.
-    """
-    loop = asyncio.get_running_loop()
-    done = asyncio.Event()
-    outcome: list[T | Exception] = []
+    def submit(self, call: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
 
-    def work() -> None:
-        try:
-            outcome.append(chore())
-        except Exception as error:
-            outcome.append(error)
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(done.set)
+        def work() -> None:
+            try:
+                future.set_result(call(*arguments, **keywords))
+            except Exception as error:
+                future.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(done.wait(), timeout_s)
-    if not outcome:
-        raise OSError(f"the file system did not answer in {timeout_s:g} s")
-    if isinstance(result := outcome[0], Exception):
-        raise result
-    return result
+        threading.Thread(target=work, daemon=True).start()
+        return future
+
+
+async def run_with_timeout(call: Callable[[], T], timeout_s: float = FILE_SYSTEM_TIMEOUT_S) -> T:
+    """Runs `call` in a thread. Raises what it raises, or OSError when time runs out."""
+    done = asyncio.get_running_loop().run_in_executor(_DaemonThreads(), call)
+    try:
+        return await with_timeout(timeout_s, done)
+    except asyncio.TimeoutError:
+        raise OSError(f"the file system did not answer in {timeout_s:g} s") from None

@@ -5,7 +5,6 @@ import time
 from itertools import islice
 from pathlib import Path
 
-ANSWER_S = 60.0  # for the file system
 _MARK = ".batchgang-mark-"
 _TRIES, _PAUSE_S = 8, 0.25
 _MOST_FILES = 100_000
@@ -16,7 +15,7 @@ def mark_in(folder: str, number: int) -> Path:
 
 
 def find_mark(folder: str, number: int) -> None:
-    """Raises OSError."""
+    """Raises OSError if the mark does not show up."""
     for _ in range(_TRIES):
         if mark_in(folder, number).exists():
             return
@@ -30,7 +29,7 @@ def holds_something(folder: str) -> bool:
 
 
 def stamp_of(folder: str) -> int | None:
-    """Changes when a file is written. None if there is no file."""
+    """Returns a number that changes when a file is written, or None if there is no file."""
     files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     facts = ((each, each.lstat()) for each in islice(files, _MOST_FILES))
     stamps = frozenset((each, stat.st_size, stat.st_mtime_ns) for each, stat in facts)

@@ -1,15 +1,32 @@
-"""Work that goes on beside the caller."""
+"""Time and background work on the event loop."""
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
+def now() -> float:
+    """The loop's monotonic clock. Control logic reads no other, so that a test can replace it."""
+    return asyncio.get_running_loop().time()
+
+
+async def with_timeout(timeout_s: float, work: Awaitable[T]) -> T:
+    """Raises asyncio.TimeoutError. Unlike `wait_for` before 3.12, it never loses a cancellation."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task], timeout=timeout_s)
+        if not task.done():
+            raise asyncio.TimeoutError
+        return task.result()
+    finally:
+        task.cancel()
+
+
 def in_background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """A task whose exception ends the job, even if nobody awaits it."""
+    """Starts a task whose exception ends the job, even if nobody awaits it."""
     task = asyncio.create_task(work)
     task.add_done_callback(lambda done: done.cancelled() or done.result())
     return task

@@ -7,11 +7,12 @@ import pytest
 from batchgang.reports.comparison import changes
 from batchgang.reports.files import read_report, write_page
 from batchgang.reports.page import render_page
-from batchgang_runtime.model.bench import BenchResult, Row
+from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary, Finding, NodeName, PairRate
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.protocol.check import SweepRow
 
 MARKUP = '"><script src=x></script>'
 
@@ -23,7 +24,7 @@ def report(nodes=4, gb_s=40.0, text="fine"):
         nodes=tuple(NodeName(node, text, text) for node in range(nodes)),
         pairs=tuple(PairRate(node, node + 1, 0, gb_s) for node in range(0, nodes, 2)),
     )
-    rows = tuple(Row("gang", "all_reduce", 4**n, 1.0, gb_s, gb_s, 0) for n in range(5, 9))
+    rows = tuple(SweepRow("gang", "all_reduce", 4**n, 1.0, gb_s, gb_s, 0) for n in range(5, 9))
     verdict = Verdict(Outcome.SUCCEEDED, 0, f"{text}!", (), text, text)
     return Report(verdict, check, text, 1, nodes, nodes, BenchResult(nodes, 1, 5, 1, rows, (text,)))
 
@@ -54,7 +55,7 @@ def test_every_kind_of_report_has_a_page():
 
 
 def test_a_collective_from_a_later_version_is_listed_but_not_drawn():
-    later = BenchResult(4, 1, 5, 1, (Row("gang", "scatter", 1024, 1.0, 1.0, 1.0, 0),))
+    later = BenchResult(4, 1, 5, 1, (SweepRow("gang", "scatter", 1024, 1.0, 1.0, 1.0, 0),))
     assert "# scatter: " in render_page(replace(report(), bench=later))
 
 

@@ -66,11 +66,11 @@ STORIES = {
 @given(st.data())
 def test_the_verdict_is_the_same_in_any_order_of_arrival(story, data):
     events, expected = STORIES[story]
-    verdict = decide(data.draw(st.permutations(events)), Layout(3, 0, 1))
+    verdict = decide(data.draw(st.permutations(events)), Layout.main_first(3, 0, 1))
     culprits = [(each.node, each.rank) for each in verdict.culprits]
     assert (verdict.outcome.value, verdict.exit_code, culprits) == expected
 
 
 def test_the_verdict_stays_short_when_every_rank_fails():
     events = [ended(rank, rank, 1) for rank in range(8000)]
-    assert len(render(decide(events, Layout(8000, 0, 1)))) < 200
+    assert len(render(decide(events, Layout.main_first(8000, 0, 1)))) < 200

@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import pytest
 
+from batchgang_runtime.diagnosis.events import RankExit
 from batchgang_runtime.diagnosis.hangs.survey import SurveyResult, examine
 from batchgang_runtime.diagnosis.last_collectives import after_odd_shapes, after_timeout
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict, render
 from batchgang_runtime.protocol import hangs
+from batchgang_runtime.protocol.control import Exited
 from batchgang_runtime.protocol.hangs import RankView
 from batchgang_runtime.protocol.probe import Wait, pack
 
 LONG = 700.0
-LAYOUT = Layout(nodes=2, main_node=0, procs=2)
+LAYOUT = Layout.main_first(node_count=2, main_node=0, procs=2)
 
 
 def wait(op="all_reduce", number=118, group="0", members=(0, 1, 2, 3), **more):
@@ -126,7 +128,7 @@ def test_nothing_is_concluded_from_half_a_picture_or_from_separate_groups():
 def test_work_outside_a_launchers_workers_counts():
     seen = picture(WAITER, WAITER, None, None)
     seen.by_node[1] = [replace(SLEEPER, rank=1, world_size=2, idle_s=1)]  # it prepares data
-    found = examine(seen, Layout(2, 0, 1))
+    found = examine(seen, Layout.main_first(2, 0, 1))
     assert (found.stalled_s, found.verdict.culprits) == (1, (Culprit(1, 2), Culprit(1, 3)))
 
 
@@ -140,7 +142,7 @@ def test_8000_ranks_with_stacks_of_their_own_give_a_short_verdict():
     everyone = wait(members=range(8000))
     views = [view(everyone, line=random.Random(rank).randrange(500)) for rank in range(8000)]
     views[4321] = SLEEPER
-    found = examine(picture(*views, procs=8), Layout(1000, 0, 8))
+    found = examine(picture(*views, procs=8), Layout.main_first(1000, 0, 8))
     assert found.verdict.culprits == (Culprit(540, 4321),)
     assert found.brief_stacks.startswith("rank 4321: idle")
     assert len(render(found.verdict)) < 1000 and len(found.stacks) < 20_000
@@ -160,4 +162,7 @@ def test_a_rank_that_came_just_after_the_timeout_is_named_from_the_earlier_notic
 def test_the_rank_that_aborted_is_blamed_only_if_its_tensor_was_the_odd_one(sizes, culprit):
     others = [view(wait(shape=f"Float[{size}]", size=size)) for size in sizes]
     seen = picture(view(wait("new_group", None), state=hangs.FAILED), *others)
-    assert [each.rank for each in after_odd_shapes(FAILED, seen, LAYOUT).culprits] == [culprit]
+    crash = RankExit(1, 0, 0, Exited(0, -6, False, False, "", "", False, False, 0))
+    verdict = after_odd_shapes(FAILED, crash, seen, LAYOUT)
+    assert [each.rank for each in verdict.culprits] == [culprit]
+    assert verdict.summary.endswith(FAILED.summary)

@@ -1,30 +1,35 @@
 import pytest
 
-from batchgang_runtime.diagnosis.events import Fault, NodeLost, NodeSignalled
-from batchgang_runtime.diagnosis.restarts import Run, can_restart, is_futile
-from batchgang_runtime.model.verdict import Outcome, Verdict, misconfigured
+from batchgang_runtime.diagnosis.blame import decide
+from batchgang_runtime.diagnosis.events import Fault, NodeLost, NodeSignalled, RankExit
+from batchgang_runtime.diagnosis.restarts import Run, can_restart, failure_signature, is_futile
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.verdict import Cause, Outcome, Verdict, misconfigured
+from batchgang_runtime.protocol.control import Exited
 from batchgang_runtime.system.checkpoint_files import stamp_of
 
-OOM = "rank 1 (node 0) exited with code 1: OutOfMemoryError: 1.5 GiB at 0x7f3a"
-OOM_AGAIN = OOM.replace("1 (node 0)", "12 (node 3)").replace("1.5", "20").replace("7f3a", "beef")
-OOM_AGAIN += " (ranks 0-3 failed after it)"
+OOM = "OutOfMemoryError: 1.5 GiB at 0x7f3a"
+OOM_AGAIN = OOM.replace("1.5", "20").replace("7f3a", "beef")
 
 
-def run(summary=OOM, collectives=100, saved=False, has_checkpoints=True, code=1):
-    return Run(Verdict(Outcome.FAILED, code, summary), collectives, saved, has_checkpoints)
+def run(error=OOM, ranks=(1,), collectives=100, saved=False, has_checkpoints=True, code=1):
+    exited = Exited(0, code, False, False, error, error, True, True, 0)
+    events = [RankExit(at, rank, rank, exited) for at, rank in enumerate(ranks)]
+    failure = failure_signature(decide(events, Layout.main_first(13, 0, 1)), events, None)
+    return Run(failure, collectives, saved, has_checkpoints)
 
 
 @pytest.mark.parametrize(
     ("now", "futile"),
     [
         (run(), True),
-        (run(OOM_AGAIN, collectives=101), True),
+        (run(OOM_AGAIN, ranks=(12, 0, 1, 2), collectives=101), True),
         (run(collectives=10), True),  # it resumed, and failed at the same step
         (run(has_checkpoints=False), True),
         (run(saved=True), False),
         (run(collectives=500), False),
         (run(collectives=10, has_checkpoints=False), False),  # it may save elsewhere
-        (run("rank 1 (node 0) exited with code 1: KeyError: 'x'"), False),
+        (run("KeyError: 'x'"), False),
         (run(code=2), False),
     ],
 )
@@ -33,9 +38,9 @@ def test_only_the_same_failure_without_progress_is_futile(now, futile):
 
 
 def test_only_the_commands_own_trouble_is_restarted():
-    failed, hung = run().verdict, Verdict(Outcome.HUNG, 124, "")
+    failed, hung = Verdict(Outcome.FAILED, 1, ""), Verdict(Outcome.HUNG, 124, "")
     assert can_restart(failed, []) and can_restart(hung, [Fault(1, hung)])
-    refusal = misconfigured("", [], "")
+    refusal = misconfigured(Cause.WRONG_LAUNCH, "", [], "")
     for event in (NodeLost(2, 1, "", "", False), NodeSignalled(2, 0, "", 15), Fault(2, refusal)):
         assert not can_restart(failed, [event])
     assert not can_restart(Verdict(Outcome.SUCCEEDED, 0, ""), [])

@@ -13,7 +13,7 @@ from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict, render
 from batchgang_runtime.protocol.control import Exited
 
-LAYOUT = Layout(nodes=3, main_node=1, procs=2)
+LAYOUT = Layout.main_first(node_count=3, main_node=1, procs=2)
 RANKS, NODES = range(LAYOUT.world_size), st.integers(0, 2)
 HUNG = Verdict(Outcome.HUNG, 124, "they wait")
 

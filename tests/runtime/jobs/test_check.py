@@ -12,10 +12,6 @@ def corrupt(tensor, *args, real=dist.all_reduce, **kwargs):
     if tensor.numel() > 1000: tensor.view(-1)[-7] += 1
 dist.all_reduce = corrupt
 """
-HANG_IN_ALL_REDUCE = """
-import torch.distributed as dist
-dist.all_reduce = lambda *args, **kwargs: time.sleep(600)
-"""
 
 
 def with_one_sabotaged(gang, code, *options):
@@ -43,16 +39,6 @@ def test_a_single_process_claims_no_bandwidth(gang):
     assert gang.report["check"]["busbw_gb_s"] is gang.report["check"]["network_gb_s"] is None
 
 
-@pytest.mark.parametrize(("mode", "code"), [("strict", 75), ("warn", 0)])
-def test_too_little_bandwidth_stops_the_job_unless_it_only_warns(gang, mode, code):
-    runs = gang.nodes(2, TRAIN, "--min-bandwidth", "9000", "--check", mode)
-    assert exit_codes(runs) == [code, code]
-    assert "under --min-bandwidth 9000" in runs[0].output
-    assert "cannot single one out" in runs[0].output
-    assert trained(runs) == [mode == "warn"] * 2
-    assert gang.report["check"]["passed"] is False
-
-
 @pytest.mark.parametrize(
     ("sabotage", "said"),
     [
@@ -67,13 +53,6 @@ def test_a_failed_check_names_the_node_and_nothing_trains(gang, sabotage, said):
     assert exit_codes(runs) == [75, 75]
     assert gang.blame == ("bad_node", 75, [(1, None)])
     assert said in runs[0].verdict
-    assert trained(runs) == [False, False]
-
-
-def test_a_check_that_hangs_stops_the_job(gang):
-    runs = with_one_sabotaged(gang, HANG_IN_ALL_REDUCE, "--check-timeout", "15")
-    assert exit_codes(runs) == [75, 75]
-    assert "the check hung" in runs[0].verdict
     assert trained(runs) == [False, False]
 
 

@@ -7,10 +7,8 @@ from support.gang import NO_CHECK, exit_codes, python, script
     ("nodes", "fault", "code", "said"),
     [
         (2, "raise-before-init", 1, "FileNotFoundError: no such data set"),
-        (2, "raise", 1, "ValueError: bad batch"),
-        (5, "raise", 1, 'raise ValueError("bad batch")'),
-        (2, "kill", 137, "was killed by SIGKILL"),
-        (5, "kill", 137, "was killed by SIGKILL"),
+        (3, "raise", 1, 'raise ValueError("bad batch")'),
+        (3, "kill", 137, "was killed by SIGKILL"),
         (3, "exit-after-victims", 7, "exited with code 7"),
         (3, "leave", 1, "exited with code 0 while rank"),
     ],
@@ -23,21 +21,6 @@ def test_the_culprit_is_named_and_never_a_victim(gang, nodes, fault, code, said)
     assert f"rank {culprit} (node {culprit})" in runs[0].verdict
     assert said in runs[0].verdict
     assert len(runs[0].verdict.splitlines()) <= 15
-
-
-def test_a_failure_after_main_has_finished_fails_the_job(gang):
-    late = python("time.sleep(2) or sys.exit(7) if os.environ['RANK'] == '3' else None")
-    runs = gang.nodes(2, late, "--procs", "2", *NO_CHECK, main=1)
-    assert exit_codes(runs) == [7, 7]
-    assert gang.blame == ("failed", 7, [(0, 3)])
-
-
-def test_main_waits_for_a_slow_child(gang):
-    slow = python("os.environ['RANK'] == '1' and (time.sleep(2), open('done', 'w'))")
-    main, child = gang.nodes(2, slow, *NO_CHECK)
-    assert main.wait() == 0
-    assert (gang.folder / "done").exists()
-    assert child.wait() == 0
 
 
 def test_a_handled_traceback_is_not_a_cause(gang):

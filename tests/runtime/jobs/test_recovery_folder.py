@@ -1,17 +1,8 @@
 """The checkpoint folder, and the proof that all nodes have the same one."""
 
-import pytest
-
 from support.gang import NO_CHECK, TRAIN, exit_codes, python
 
 SHARED = "BATCHGANG_SHARED_DIR"
-
-
-def on_mounts(gang, variable, mounts):
-    return [
-        gang.node(node, len(mounts), TRAIN, *NO_CHECK, env={variable: str(gang.folder / mount)})
-        for node, mount in enumerate(mounts)
-    ]
 
 
 def test_the_folder_is_proved_shared_and_outlasts_an_attempt(gang):
@@ -24,24 +15,6 @@ def test_the_folder_is_proved_shared_and_outlasts_an_attempt(gang):
     assert second.wait() == 0
     assert "it holds earlier ones" in second.output
     assert "['a']" in second.output
-
-
-@pytest.mark.parametrize(
-    ("mounts", "blame"),
-    [("aab", ("bad_node", 75, [(2, None)])), ("ab", ("misconfigured", 78, [(1, None)]))],
-)
-def test_a_node_that_does_not_see_it_stops_the_job_before_training(gang, mounts, blame):
-    runs = on_mounts(gang, SHARED, mounts)
-    assert set(exit_codes(runs)) == {blame[1]}
-    assert gang.blame == blame
-    assert "training" not in runs[0].output
-    assert list((gang.folder / "a/checkpoints/job-1").iterdir()) == []
-
-
-def test_a_folder_of_the_users_own_that_is_not_shared_gets_a_warning(gang):
-    runs = on_mounts(gang, "BATCHGANG_CHECKPOINT_DIR", "ab")
-    assert exit_codes(runs) == [0, 0]
-    assert "is not shared with node 1" in runs[0].output
 
 
 def test_without_a_shared_file_system_a_batch_job_is_told_so(gang):

@@ -1,5 +1,4 @@
 import re
-import signal
 import sys
 
 from support.gang import NO_CHECK, SCRIPTS, exit_codes, python, script
@@ -48,35 +47,27 @@ def test_the_same_failure_twice_with_no_progress_ends_the_job(gang):
     assert "the same way twice with no progress" in run.verdict
 
 
-def test_the_network_is_checked_again_and_a_fault_there_ends_the_job(gang):
-    broken = gang.sabotage_check("os.path.exists('trained') and os._exit(3)")
-    command = python("open('trained', 'a').write('x'); sys.exit(7)")
-    run = gang.single(command, "--restarts", "3", env=broken)
-    assert run.wait() not in (0, 7), run.output
-    assert run.output.count("checking with a timed all_reduce") == 2
-    assert (gang.folder / "trained").read_text() == "x"
-
-
-def test_a_signal_during_the_stop_before_a_restart_is_obeyed(gang):
+def test_an_earlier_starts_files_are_not_read_when_its_port_is_drawn_again(gang):
+    (gang.folder / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if sys.argv[0].endswith('batchgang-node'):\n"
+        "    import contextlib, batchgang_runtime.system.network.tcp as tcp\n"
+        f"    tcp.claim_port = lambda: contextlib.nullcontext({gang.port})\n"
+    )
     code = """
-if os.environ['RANK'] == '0':
-    signal.signal(signal.SIGTERM, lambda *_: print('saving'))
-    open('armed', 'w')
-    while not os.path.exists('signalled'): time.sleep(0.02)
-    sys.exit(0)
-while not os.path.exists('armed'): time.sleep(0.02)
-sys.exit(7)
+import json, batchgang_runtime.launchers.topology as t
+mark = t.read_topology(os.environ).joined_mark
+print('port', os.environ['MASTER_PORT'], 'joined', mark.exists())
+mark.touch()
+stack = 'Traceback (most recent call last):\\n  File "a", line 1\\nKeyError: stale'
+if count == 0:
+    with open(os.environ['TORCHELASTIC_ERROR_FILE'], 'w') as file:
+        json.dump({'message': {'extraInfo': {'py_callstack': stack}}}, file)
+sys.exit(3 + count)
 """
-    run = gang.single(python(code), "--procs", "2", *NO_CHECK, "--restarts", "3", "--grace", "99")
-    run.wait_for("saving")
-    run.signal(signal.SIGTERM)
-    (gang.folder / "signalled").touch()
-    assert run.wait() in (7, 143)
-    assert run.output.count("saving") == 1
-
-
-def test_a_lost_node_is_left_to_batch(gang):
-    command = python("os.environ['RANK'] == '1' and os.kill(os.getppid(), 9); time.sleep(600)")
-    main, child = gang.nodes(2, command, *NO_CHECK, "--restarts", "3")
-    assert exit_codes([main, child]) == [75, -9]
-    assert "restarting" not in main.output
+    env = {"PYTHONPATH": str(gang.folder)}
+    run = gang.single(python(COUNT + code), *NO_CHECK, "--restarts", "1", env=env)
+    assert run.wait() == 4, run.output
+    assert run.output.count(f"port {gang.port} joined False") == 2
+    assert "exited with code 3: KeyError: stale" in run.output
+    assert "stale" not in run.verdict

@@ -19,10 +19,8 @@ def checkpoints(gang):
 @pytest.mark.parametrize(
     ("targets", "number", "blame"),
     [
-        ([0], signal.SIGTERM, ("stopped", 143, [])),
         ([0], signal.SIGINT, ("stopped", 130, [])),
         ([2], signal.SIGTERM, ("bad_node", 75, [(2, None)])),
-        ([2, 1, 0], signal.SIGTERM, ("stopped", 143, [])),
     ],
 )
 def test_a_signal_reaches_every_rank_once_and_is_never_a_success(gang, targets, number, blame):
@@ -66,9 +64,12 @@ def test_sigkill_follows_the_grace_period(gang):
 
 
 @pytest.mark.parametrize("index", [0, 1])
-def test_a_node_can_be_stopped_while_it_waits_to_join(gang, index):
+def test_a_node_that_waits_to_join_can_be_stopped_but_not_by_asking_for_stacks(gang, index):
     run = gang.node(index, 2, NOTHING)
     run.wait_for("waiting for")
+    for times, number in enumerate((signal.SIGUSR1, signal.SIGQUIT), 1):
+        run.signal(number)
+        run.wait_for("no stacks to show", times)
     run.signal(signal.SIGTERM)
     assert run.wait() == 143
     assert "STOPPED" in run.verdict

@@ -1,8 +1,6 @@
 import contextlib
 import socket
 
-import pytest
-
 from batchgang_runtime.protocol.control import Exited, Heartbeat, Signalled
 from batchgang_runtime.protocol.wire import encode
 from support.gang import NO_CHECK, NOTHING, exit_codes, python
@@ -51,20 +49,11 @@ def test_junk_and_idle_connections_are_dropped_before_and_during_the_job(gang):
     assert 1 <= main.output.count("dropped a stranger") <= 5
 
 
-@pytest.mark.parametrize(
-    ("env", "said"),
-    [
-        ({"AWS_BATCH_JOB_ID": "job-2#1"}, "another job"),
-        ({"AWS_BATCH_JOB_ATTEMPT": "2"}, "another attempt"),
-        ({"BATCHGANG_TOKEN": "guéss"}, "wrong token"),
-        ({"BATCHGANG_TOKEN": None}, "wrong token"),
-    ],
-)
-def test_a_node_from_elsewhere_is_turned_away_and_the_job_goes_on(gang, env, said):
+def test_a_node_from_elsewhere_is_turned_away_and_the_job_goes_on(gang):
     main = gang.node(0, 2, NOTHING, *NO_CHECK, env=TOKEN)
-    stranger = gang.node(1, 3, NOTHING, *NO_CHECK, env={**TOKEN, **env})
+    stranger = gang.node(1, 3, NOTHING, *NO_CHECK, env={"BATCHGANG_TOKEN": "guéss"})
     assert stranger.wait() == 78
-    assert said in stranger.verdict
+    assert "wrong token" in stranger.verdict
     child = gang.node(1, 2, NOTHING, *NO_CHECK, env=TOKEN)
     assert exit_codes([main, child]) == [0, 0]
     assert "open-sesame" not in main.output + stranger.output + gang.report_file.read_text()

@@ -57,7 +57,7 @@ def test_a_malformed_variable_is_named(name, values):
 
 @given(st.integers(1, 12), st.integers(0, 11), st.integers(1, 8))
 def test_every_rank_has_one_node_and_main_has_rank_0(nodes, main, procs):
-    layout = Layout(nodes, main % nodes, procs)
+    layout = Layout.main_first(nodes, main % nodes, procs)
     order = sorted(range(nodes), key=lambda node: node != layout.main_node)
     assert [rank for node in order for rank in layout.ranks(node)] == list(range(nodes * procs))
     assert all(layout.node_of(rank) == node for node in order for rank in layout.ranks(node))

@@ -13,8 +13,19 @@ from batchgang_runtime.protocol.wire import ProtocolError, encode, parse
 HELLO = Hello(control.PROTOCOL, "job", 1, "token", 0, 2, 0, 1, False, 0, "", 30.0, 20.0)
 
 
-def test_a_message_survives_the_wire():
-    assert parse(encode(HELLO)[wire.HEADER_BYTES :]) == HELLO
+def test_a_message_survives_the_wire_with_its_generation():
+    assert wire.open_envelope(encode(HELLO, 3)[wire.HEADER_BYTES :]) == wire.Envelope(3, HELLO)
+
+
+def test_a_node_of_the_first_protocol_can_still_be_told_why_it_is_refused():
+    greeting = parse(json.dumps({"type": "Hello", **asdict(HELLO), "protocol": 1}).encode())
+    assert "protocol version" in disagreement(greeting, HELLO)
+
+
+def test_two_messages_cannot_have_one_name():
+    with pytest.raises(TypeError, match="already has a message named Hello"):
+        type("Hello", (wire.Message,), {})
+    assert parse(wire.to_json(HELLO)) == HELLO
 
 
 @pytest.mark.parametrize(
@@ -26,6 +37,7 @@ def test_a_message_survives_the_wire():
         {"grace_s": float("nan")},
         {"grace_s": -1},
         {"token": None},
+        {"generation": "1"},
         {"type": ["Hello"]},
         {"type": "Message"},
     ],

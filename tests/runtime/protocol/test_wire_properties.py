@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 import batchgang_runtime.node  # noqa: F401 (declares every message)
 from batchgang_runtime.protocol import wire
 
-KINDS = sorted(wire.Message.__subclasses__(), key=lambda kind: kind.__name__)
-KINDS += [each for kind in KINDS for each in kind.__subclasses__()]
+KINDS = [kind for _, kind in sorted(wire._KINDS.items())]
 PLAIN = {
     int: st.integers(-(2**53) + 1, 2**53 - 1),
     float: st.floats(0, 2**52),
@@ -77,6 +76,10 @@ def test_every_message_survives_the_wire_on_one_line(message):
     assert int.from_bytes(frame[: wire.HEADER_BYTES], "big") == len(body)
     assert wire.parse(body) == message
     assert b"\n" not in body  # the probes and the check frame by lines
+
+
+def test_no_message_has_a_field_that_the_envelope_uses():
+    assert not {each.name for kind in KINDS for each in fields(kind)} & {"type", "generation"}
 
 
 @given(MESSAGES, JSON, st.randoms(use_true_random=False))

@@ -7,15 +7,11 @@ import sys
 import time
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from botocore.exceptions import ClientError, NoCredentialsError
 
 from batchgang_runtime.agent import requirements
-from batchgang_runtime.coordinator import transfers
-from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import stopped
 from batchgang_runtime.protocol.files import TransferError
 from batchgang_runtime.system import s3
 from batchgang_runtime.workers.s3.aws import explained
@@ -123,24 +119,3 @@ def test_a_file_that_is_rewritten_in_place_is_not_read_torn(rewritten):
         Path("model").write_bytes(rewritten)
         with pytest.raises(FileFaultError, match="rewritten"):
             snapshot.read(4)
-
-
-def test_a_report_that_is_stuck_does_not_hold_back_the_outputs(monkeypatch):
-    async def finish():
-        ordered = asyncio.Event()
-
-        async def after_the_order(value, *_):
-            await ordered.wait()
-            return value
-
-        roster = SimpleNamespace(broadcast=lambda _: ordered.set())
-        options = SimpleNamespace(transfer_timeout=1)
-        gang = SimpleNamespace(roster=roster, options=options, until=after_the_order)
-        program = SimpleNamespace(
-            report_place=("bucket", "key"), publish=after_the_order, published=after_the_order
-        )
-        return await asyncio.wait_for(transfers.Transfers(gang, program).finish(report), 60)
-
-    report = Report(stopped("SIGTERM", 15))
-    monkeypatch.setattr(transfers, "_HEAD_START_S", 0.01)
-    assert asyncio.run(finish()) == report

@@ -10,18 +10,22 @@ from batchgang.watch.explain.words import duration
 from batchgang.watch.jobs.record import Job, NodeRun
 from batchgang_runtime.model.phrases import describe_exit
 from batchgang_runtime.model.verdict import (
-    ALSO,
     EXIT_BAD_NODE,
     EXIT_MISCONFIGURED,
+    NOT_SAVED,
+    Cause,
+    Note,
     Outcome,
     Verdict,
     bad_node,
+    failed,
     misconfigured,
+    stopped,
+    succeeded,
 )
 
-_EXIT_STOPPED = 143
 _EXIT_KILLED = 137
-_INCOMPLETE = "The outputs in S3 may be incomplete."
+_INCOMPLETE = Note(NOT_SAVED, "The outputs in S3 may be incomplete.")
 _TIMED_OUT = "attempt duration exceeded timeout"
 _HOST_LOST = "Host EC2"
 _EXITED = "Essential container in task exited"  # what Batch says of every exit
@@ -35,8 +39,8 @@ def attempt_verdict(job: Job, attempt: int, reported: Verdict | None) -> Verdict
     main = NodeRun(job.main_node, attempt, reason=job.reason)
     main = job.attempts[attempt - 1] if attempt <= len(job.attempts) else main
     verdict = _weigh(job, main, reported)
-    notes = [each for each in _notes_on_outputs(job, main, reported) if each not in verdict.advice]
-    return replace(verdict, advice="\n".join(filter(None, [verdict.advice, *notes])))
+    notes = _notes_on_outputs(job, main, reported)
+    return verdict.with_notes(*(each for each in notes if each not in verdict.notes))
 
 
 def without_a_report(job: Job, verdict: Verdict) -> Verdict:
@@ -44,13 +48,13 @@ def without_a_report(job: Job, verdict: Verdict) -> Verdict:
     if verdict.exit_code or not job.place:
         return verdict
     summary = "the main node exited 0 but left no report, so nothing shows that the command ran"
-    return misconfigured(summary, [], "Check its log, and that the image sets no ENTRYPOINT.")
+    advice = "Check its log, and that the image sets no ENTRYPOINT."
+    return misconfigured(Cause.IMAGE_UNUSABLE, summary, [], advice)
 
 
-def _notes_on_outputs(job: Job, main: NodeRun, reported: Verdict | None) -> list[str]:
+def _notes_on_outputs(job: Job, main: NodeRun, reported: Verdict | None) -> list[Note]:
     """They hold even where Batch's reason, such as a cancel, replaces the report's verdict."""
-    advice = reported.advice.splitlines() if reported else []
-    notes = [line for line in advice if line.startswith(ALSO)]
+    notes = [each for each in reported.notes if each.kind == NOT_SAVED] if reported else []
     was_killed = main.exit_code == _EXIT_KILLED or _HOST_LOST in main.reason
     return [*notes, _INCOMPLETE] if job.place and main.started_ms and was_killed else notes
 
@@ -71,11 +75,8 @@ def _weigh(job: Job, main: NodeRun, reported: Verdict | None) -> Verdict:
         return reported or _unreported_success(job)
     verdict = _unreported_failure(job, main)
     if reported:
-        return replace(
-            verdict,
-            summary=f"every rank succeeded, but then {verdict.summary}",
-            advice=_INCOMPLETE,
-        )
+        summary = f"every rank succeeded, but then {verdict.summary}"
+        return replace(verdict, summary=summary, advice="").with_notes(_INCOMPLETE)
     return verdict
 
 
@@ -92,26 +93,24 @@ def _stopped_by_batch(job: Job, main: NodeRun) -> Verdict | None:
     if _AUTO_CANCELLED in job.reason and (blockage := blockage_in(job.reason)):
         summary = f"Batch cancelled the job, as it waited too long: {blockage.meaning}"
         if blockage.code.startswith("MISCONFIGURATION"):
-            return misconfigured(summary, [], blockage.advice, job.reason)
-        return Verdict(Outcome.STOPPED, _EXIT_STOPPED, summary, (), job.reason, blockage.advice)
+            return misconfigured(Cause.QUEUE_BLOCKED, summary, [], blockage.advice, job.reason)
+        return stopped(Cause.QUEUE_BLOCKED, summary, blockage.advice, job.reason)
     if job.cancelled:
         when = "" if any(each.started_ms for each in job.attempts) else " before it started"
-        return Verdict(
-            Outcome.STOPPED, _EXIT_STOPPED, f"the job was cancelled{when}", (), job.reason
-        )
+        return stopped(Cause.CANCELLED, f"the job was cancelled{when}", evidence=job.reason)
     if _TIMED_OUT in job.reason or _TIMED_OUT in main.reason:
         limit = f" of {duration(job.timeout_s)}" if job.timeout_s else ""
         summary = f"the job timed out: Batch stopped it at its time limit{limit}"
         advice = "Raise --timeout. It also counts the wait for the other nodes."
-        return Verdict(Outcome.STOPPED, _EXIT_STOPPED, summary, advice=advice)
+        return stopped(Cause.TIME_LIMIT, summary, advice)
     return None
 
 
 def _unreported_success(job: Job) -> Verdict:
     if job.place:
-        return Verdict(Outcome.SUCCEEDED, 0, "the main node exited 0; its report cannot be read")
+        return succeeded("the main node exited 0; its report cannot be read")
     caveat = "Batch judges a job by its main node alone." if job.nodes > 1 else ""
-    return Verdict(Outcome.SUCCEEDED, 0, "the main node exited 0", advice=caveat)
+    return succeeded("the main node exited 0", caveat)
 
 
 def _unreported_failure(job: Job, main: NodeRun) -> Verdict:
@@ -119,22 +118,28 @@ def _unreported_failure(job: Job, main: NodeRun) -> Verdict:
     reason = reason.removeprefix(_EXITED).lstrip(": ")
     see_log = f"See `batchgang logs {job.short_id} --attempt {main.attempt} --node {main.node}`."
     if _HOST_LOST in reason:
-        return bad_node("the main node's host was lost", nodes, "", reason)
+        return bad_node(Cause.MAIN_NODE_LOST, "the main node's host was lost", nodes, "", reason)
     if "CannotPull" in reason:
         advice = "Check the image's name, and that the hosts may reach and read its registry."
-        return misconfigured("the main node could not pull the image", nodes, advice, reason)
+        return misconfigured(
+            Cause.IMAGE_UNUSABLE, "the main node could not pull the image", nodes, advice, reason
+        )
     if "executable file not found" in reason:
         advice = "The image must have batchgang-node on its PATH." if job.place else ""
-        return misconfigured("the image lacks the job's program", nodes, advice, reason)
+        return misconfigured(
+            Cause.IMAGE_UNUSABLE, "the image lacks the job's program", nodes, advice, reason
+        )
     if "Overrides length" in reason:
         advice = "Shorten its command and variables. `batchgang submit` has no such limit."
-        return misconfigured("the job's overrides are too long for Batch", [], advice, reason)
+        return misconfigured(
+            Cause.BAD_INPUT, "the job's overrides are too long for Batch", [], advice, reason
+        )
     if "OutOfMemory" in reason:
         summary = "the main node ran out of memory"
-        return Verdict(Outcome.FAILED, code or _EXIT_KILLED, summary, (), reason, see_log)
+        return failed(Cause.OUT_OF_MEMORY, summary, see_log, reason, code or _EXIT_KILLED)
     if code is None:
         what = "the main node ended with no exit code" if main.started_ms else "it never started"
-        return Verdict(Outcome.FAILED, 1, f"Batch failed the job: {what}", (), reason)
+        return failed(Cause.UNKNOWN, f"Batch failed the job: {what}", "", reason)
     outcomes = {EXIT_BAD_NODE: Outcome.BAD_NODE, EXIT_MISCONFIGURED: Outcome.MISCONFIGURED}
     summary = f"the main node {describe_exit(code)}" if code else "Batch failed the job"
     return Verdict(outcomes.get(code, Outcome.FAILED), code or 1, summary, (), reason, see_log)

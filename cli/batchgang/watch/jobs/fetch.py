@@ -18,7 +18,7 @@ from batchgang.aws.session import Aws
 from batchgang.watch.jobs.record import PLACED, QUEUED, Job, Record, read_job
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 
 _UNREADABLE = (ValueError, KeyError, TypeError)
 _WORDS = ("summary", "evidence", "advice")
@@ -101,7 +101,8 @@ def parse_report(stored: bytes | None) -> Report | None:
         data = json.loads(stored or b"")
         outcome, code = Outcome(data["outcome"]), int(data["exit_code"])
         summary, evidence, advice = (str(data.get(key) or "") for key in _WORDS)
-        return Report(Verdict(outcome, code, summary, (), evidence, advice))
+        cause = Cause(data.get("cause"))
+        return Report(Verdict(outcome, code, summary, (), evidence, advice, cause))
     return None
 
 

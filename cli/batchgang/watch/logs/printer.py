@@ -8,9 +8,8 @@ from batchgang.watch.logs.folding import Folded, Folder
 from batchgang.watch.logs.lines import LogLine, split_tag
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model import tags
-from batchgang_runtime.model.verdict import Outcome, Verdict, render
+from batchgang_runtime.model.verdict import outcome_of_line
 
-_HEADLINES = tuple(render(Verdict(outcome, 0, "")) for outcome in Outcome)
 _MOST_VERDICT_LINES = 20
 
 
@@ -47,7 +46,7 @@ class LogPrinter:
     def _leave_out(self, line: LogLine) -> bool:
         kind, _, body = split_tag(line.text)
         if kind == "verdict":
-            if body.startswith(_HEADLINES):  # a failed upload overturns an earlier verdict
+            if outcome_of_line(body):  # a failed upload overturns an earlier verdict
                 self.verdicts.pop(line.node, None)
             kept = self.verdicts.setdefault(line.node, [])
             if len(kept) < _MOST_VERDICT_LINES:

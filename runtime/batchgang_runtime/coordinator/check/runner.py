@@ -13,33 +13,42 @@ from batchgang_runtime.diagnosis.check.trial import TrialRecord
 from batchgang_runtime.diagnosis.efa_errors import SECURITY_GROUP_FIX
 from batchgang_runtime.model.check_summary import (
     BAD_NODE,
+    EFA,
+    FAILED,
     MISCONFIGURED,
+    PASSED,
+    TCP,
+    UNPROVED,
     WARNING,
+    CheckSummary,
     Finding,
     PairRate,
+    describe_figures,
 )
 from batchgang_runtime.model.fleet import Fleet
 from batchgang_runtime.protocol import check
 from batchgang_runtime.system.network.interfaces import is_loopback
+from batchgang_runtime.system.tasks import now
 
-# Probes grow with the square of the nodes, so a larger gang gets them only when it fails.
-_ALWAYS_PROBED_NODES = 64
+# Paths grow with the square of the nodes, so a larger gang's are tried only when it fails.
+_MOST_NODES_TO_TRY_PATHS = 64
+_P2P = "p2p"
 _SMALL_TRIAL_TIMEOUT_S = {"gloo": 15.0, "nccl": 60.0}  # or a quarter of a raised --check-timeout
 
 
 class CheckRunner:
-    """`thorough` goes on past findings that would stop the job, and pairs even two nodes."""
+    """Runs one check, and keeps its findings. `thorough` goes on past those that stop a job."""
 
     def __init__(
-        self, gang: Gang, session: Session, fleet: Fleet, *, thorough: bool, all_pairs: bool
+        self, gang: Gang, session: Session, fleet: Fleet, *, thorough: bool, all_pairs: bool = False
     ) -> None:
         own = gang.own
         self.findings: list[Finding] = []
+        self.p2p_limit: str | None = None  # without which NCCL hangs inside a node
+        self.seconds = 0.0
         self.rates: list[PairRate] = []
         self.trial: TrialRecord | None = None  # the whole gang's
-        self.transport = (
-            "none" if own.nodes == 1 else transport.UNPROVED if own.gpus else transport.TCP
-        )
+        self.transport = "none" if own.nodes == 1 else UNPROVED if own.gpus else TCP
         self.over_loopback = is_loopback(gang.roster.main_address)
         self.expected = network.expected_bandwidth(fleet) if own.nodes > 1 else None
         # Every GPU is checked. On CPUs one process fills a link; a lone node needs two to talk.
@@ -55,7 +64,53 @@ class CheckRunner:
     def efas(self) -> int:
         return max((each.expected_efas for each in self._session.facts.values()), default=0)
 
-    async def run(self) -> None:
+    def keep_p2p_limit(self, limit: str, earlier: CheckSummary) -> None:
+        """After a restart the hosts are the same, so the limit stays, and its warning too."""
+        self.p2p_limit = self._session.p2p_limit = limit
+        self.findings += [each for each in earlier.findings if each.kind == _P2P]
+
+    async def run(self) -> bool:
+        """Returns whether the check reached its end."""
+        self._gang.console.say(f"checking with a timed all_reduce ({self._session.backend})")
+        started_at, reached_its_end = now(), False
+        try:
+            await self._run()
+            reached_its_end = True
+        except CheckEndedError as ended:
+            self.findings += filter(None, [ended.finding])
+        self.seconds = now() - started_at
+        if not self._gang.troubled and (summary := self.summary()).status != FAILED:
+            self._gang.console.say(describe_figures(summary, self.over_loopback))
+        return reached_its_end
+
+    def summary(self) -> CheckSummary:
+        session, trial, expected = self._session, self.trial, self.expected
+        nodes = len(session.everyone)
+        figures = trial.figures if trial and trial.passed and trial.ranks > 1 else None
+        status = PASSED
+        if any(each.stops for each in self.findings):
+            status = FAILED
+        elif self.efas and self.transport != EFA:
+            status = UNPROVED
+        return CheckSummary(
+            passed=status == PASSED,
+            status=status,
+            backend=session.backend,
+            transport=self.transport,
+            ranks=nodes * self.procs,
+            seconds=round(self.seconds, 3),
+            message_bytes=figures.message_bytes if figures else None,
+            busbw_gb_s=figures.busbw_gb_s if figures else None,
+            network_gb_s=figures.network_gb_s if figures and nodes > 1 else None,
+            line_rate_gb_s=self._fleet.line_rate_gb_s,
+            expected_gb_s=expected.gb_s if expected else None,
+            expected_source=expected.source if expected else None,
+            findings=tuple(self.findings),
+            nodes=tuple(session.names.nodes),
+            pairs=tuple(self.rates),
+        )
+
+    async def _run(self) -> None:
         """Raises CheckEndedError when there is no point in going on."""
         session, nodes = self._session, self._gang.own.nodes
         await session.open()
@@ -64,8 +119,8 @@ class CheckRunner:
         self._note(
             [*node_findings.judge_facts(session.facts, self._fleet, backend, names), *health]
         )
-        if 1 < nodes <= _ALWAYS_PROBED_NODES:
-            await self._probe()
+        if 1 < nodes <= _MOST_NODES_TO_TRY_PATHS:
+            await self._try_paths()
 
         trial = await self._try_gang()
         if trial.hung and self._gang.own.gpus > 1 and await self._limit_p2p(trial):
@@ -89,8 +144,8 @@ class CheckRunner:
         [self.trial] = await session.run_trials([session.everyone], check.GANG, self.procs)
         return self.trial
 
-    async def _probe(self) -> None:
-        if blocked := network.blocked_paths(await self._session.probe(), self._session.names):
+    async def _try_paths(self) -> None:
+        if blocked := network.blocked_paths(await self._session.try_paths(), self._session.names):
             raise CheckEndedError(blocked)
 
     async def _judge_network(self, trial: TrialRecord) -> None:
@@ -127,8 +182,8 @@ class CheckRunner:
             return await self._failure_alone() or failure
         if failure.nodes or nodes == 1:
             return failure
-        if nodes > _ALWAYS_PROBED_NODES:
-            await self._probe()
+        if nodes > _MOST_NODES_TO_TRY_PATHS:
+            await self._try_paths()
         standings = await self._measure_pairs() if nodes > 2 else None
         if standings and (outlier := network.outliers(standings, names, over_loopback=False)):
             summary = f"{failure.summary}; {outlier.summary}"
@@ -189,7 +244,8 @@ class CheckRunner:
         for limit, variables in check.P2P_LIMITS.items():
             session.p2p_limit = limit
             if not await self._stuck_inside(stuck):
-                self._gang.roster.broadcast(check.LimitP2p(limit))
+                self.p2p_limit = limit
+                self.findings = [each for each in self.findings if each.kind != _P2P]
                 setting = " ".join(f"{name}={value}" for name, value in variables.items())
                 summary = (
                     f"NCCL HANGS INSIDE {names.briefly(stuck)} unless peer-to-peer copies are "
@@ -199,7 +255,7 @@ class CheckRunner:
                     'ACS or the IOMMU is the likely cause. On a .metal type, set iommu = "off" '
                     "for the fleet; otherwise replace the host."
                 )
-                self._note([Finding("p2p", WARNING, summary, stuck, advice)])
+                self._note([Finding(_P2P, WARNING, summary, stuck, advice)])
                 return True
         summary = f"the check hung inside {names.briefly(stuck)}, also with peer-to-peer off"
         raise CheckEndedError(Finding("hang", BAD_NODE, summary, stuck, "A GPU or its bus is bad."))

@@ -1,8 +1,7 @@
-"""The main node's line to every node's check host: orders out, news back, each with a deadline."""
+"""The main node's line to every node's check process. Each order has a deadline for its answer."""
 
 import asyncio
 import math
-import time
 from collections.abc import Callable, Collection, Sequence
 
 from batchgang_runtime.coordinator.gang import Gang
@@ -21,7 +20,7 @@ from batchgang_runtime.protocol.check import (
     backend_for,
 )
 from batchgang_runtime.protocol.control import RELEASE_WAIT_S
-from batchgang_runtime.protocol.wire import Message
+from batchgang_runtime.system.tasks import now
 
 _DEFAULT_TIMEOUT_S = {"gloo": 60.0, "nccl": 180.0}
 _SLOW_CRASH_S = 3.0
@@ -36,10 +35,12 @@ class CheckEndedError(Exception):
 
 
 class Session:
+    """Keeps what the nodes have said during one check."""
+
     def __init__(self, gang: Gang) -> None:
         self.backend = backend_for(gang.own)
         self.timeout_s = gang.options.check_timeout or _DEFAULT_TIMEOUT_S[self.backend]
-        self.everyone = sorted(range(gang.own.nodes), key=gang.layout.node_rank)
+        self.everyone = gang.layout.nodes
         self.facts: dict[int, NodeFacts] = {}
         self.health: dict[int, GpuHealth] = {}
         self.p2p_limit: str | None = None
@@ -56,7 +57,7 @@ class Session:
         address_of = self._gang.roster.address_of
         return Names([NodeName(n, address_of(n), ids.get(n)) for n in range(len(self.everyone))])
 
-    def on_message(self, node: int, message: Message) -> None:
+    def on_news(self, node: int, message: CheckNews) -> None:
         match message:
             case NodeFacts(health=health):
                 self.facts[node] = message
@@ -72,19 +73,19 @@ class Session:
                 self._trials[node].endings[node] = message
             # Once some nodes have ended a trial, the others' complaints are our doing.
             case CheckNews() if node in self._trials and not self._ending:
-                self._trials[node].add(time.monotonic(), node, message)
+                self._trials[node].add(now(), node, message)
                 if isinstance(message, check.SweepRow | check.SweepNote):
                     self.on_sweep_news(message)
 
     async def open(self) -> None:
-        self._gang.roster.broadcast(check.OpenCheck(self._gang.roster.main_address))
+        self._gang.broadcast(check.OpenCheck(self._gang.roster.main_address))
         await self._hear_from(self.everyone, self.facts, self.timeout_s, "importing torch")
 
-    async def probe(self) -> dict[int, tuple[int, ...]]:
+    async def try_paths(self) -> dict[int, tuple[int, ...]]:
         """The nodes that each node cannot connect to."""
         addresses = tuple(each.address for each in self.names.nodes)
         ports = tuple(self.facts[node].probe_port for node in range(len(addresses)))
-        self._gang.roster.broadcast(check.TryPaths(addresses, ports))
+        self._gang.broadcast(check.TryPaths(addresses, ports))
         await self._hear_from(self.everyone, self._unreachable, 30.0, "probing the others")
         return self._unreachable
 
@@ -99,21 +100,21 @@ class Session:
     ) -> list[TrialRecord]:
         """Each group of nodes makes a process group of its own, all side by side."""
         roster, timeout_s = self._gang.roster, min(timeout_s, self.timeout_s)
-        records = [TrialRecord(nodes, procs, timeout_s, time.monotonic()) for nodes in groups]
+        records = [TrialRecord(nodes, procs, timeout_s, now()) for nodes in groups]
         self._trials = {node: record for record in records for node in record.nodes}
         self._ending = False
         for nodes in groups:
             store = roster.address_of(nodes[0]), self.facts[nodes[0]].store_port
             for place, node in enumerate(nodes):
                 order = check.Trial(task, len(nodes), place, procs, *store, self.p2p_limit, sweep)
-                roster.send(node, order)
-        while time.monotonic() < (deadline := max(each.deadline() for each in records)):
+                self._gang.send(node, order)
+        while now() < (deadline := max(each.deadline() for each in records)):
             await self._gang.next_change(deadline)
             await asyncio.sleep(_JUDGE_INTERVAL_S)  # not once for each of a thousand nodes' news
             await self._raise_if_ended()  # after the sleep: nothing will wake us for what it missed
         self._ending = True
         for node in self._trials:
-            roster.send(node, check.EndTrial())
+            self._gang.send(node, check.EndTrial())
         ending_s = max(RELEASE_WAIT_S, self.timeout_s)
         for record in records:
             await self._hear_from(record.nodes, record.endings, ending_s, "ending its processes")
@@ -123,7 +124,7 @@ class Session:
         self, nodes: Sequence[int], answers: Collection[int], timeout_s: float, doing: str
     ) -> None:
         await self._gang.unless_troubled(
-            lambda: len(answers) == len(nodes) or bool(self._failures), time.monotonic() + timeout_s
+            lambda: len(answers) == len(nodes) or bool(self._failures), now() + timeout_s
         )
         await self._raise_if_ended()
         if silent := tuple(sorted(set(nodes) - set(answers))):
@@ -140,7 +141,7 @@ class Session:
             crashed = any(each.kind == check.CRASHED for each in failures.values())
             await gang.unless_troubled(
                 lambda: len(failures.keys() | self.facts.keys()) == len(self.everyone),
-                time.monotonic() + (_SLOW_CRASH_S if crashed else SETTLE_S),
+                now() + (_SLOW_CRASH_S if crashed else SETTLE_S),
             )
         if gang.troubled:
             raise CheckEndedError

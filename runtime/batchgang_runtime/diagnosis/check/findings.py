@@ -1,4 +1,4 @@
-"""What the check can find, and how nodes are named in it."""
+"""How the check's findings name nodes, and the verdict that a finding gives."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,8 +11,9 @@ from batchgang_runtime.model.check_summary import (
     NodeName,
 )
 from batchgang_runtime.model.phrases import numbered
-from batchgang_runtime.model.verdict import Verdict, bad_node, misconfigured
+from batchgang_runtime.model.verdict import Cause, Verdict, bad_node, misconfigured
 
+CORRUPTION_ADVICE = "Data is being corrupted: do not train on these hosts."
 _NAMED_IN_FULL = 4
 
 
@@ -63,6 +64,6 @@ def grouped(by_node: Mapping[int, str]) -> dict[str, tuple[int, ...]]:
 def verdict_of(finding: Finding, names: Names) -> Verdict:
     nodes, advice = list(finding.nodes), finding.advice
     if finding.severity == MISCONFIGURED:
-        return misconfigured(finding.summary, nodes, advice, finding.evidence)
+        return misconfigured(Cause.CHECK_FAILED, finding.summary, nodes, advice, finding.evidence)
     advice = "\n".join(filter(None, [advice, names.retirement(nodes)]))
-    return bad_node(finding.summary, nodes, advice, finding.evidence)
+    return bad_node(Cause.CHECK_FAILED, finding.summary, nodes, advice, finding.evidence)

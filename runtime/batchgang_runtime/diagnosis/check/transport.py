@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from batchgang_runtime.diagnosis import efa_errors
 from batchgang_runtime.diagnosis.check.findings import Names
 from batchgang_runtime.diagnosis.efa_errors import EFA_ERRORS, NO_PATH
-from batchgang_runtime.model.check_summary import WARNING, Finding
+from batchgang_runtime.model.check_summary import EFA, TCP, UNPROVED, WARNING, Finding
 from batchgang_runtime.model.nccl_settings import PLUGIN_NAMES
 from batchgang_runtime.model.phrases import count, size
 from batchgang_runtime.protocol.check import NcclLog, TrialEnded
 
-EFA, TCP, UNPROVED = "efa", "tcp", "unproved"
 _IDLE_BYTES = 64 * 1024
 
 Endings = Mapping[int, TrialEnded]  # by node

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from batchgang_runtime.diagnosis.blame import SETTLE_S
-from batchgang_runtime.diagnosis.check.findings import Names
+from batchgang_runtime.diagnosis.check.findings import CORRUPTION_ADVICE, Names
 from batchgang_runtime.model.check_summary import BAD_NODE, Finding
 from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.variables import CPU_ADVICE
@@ -93,8 +93,8 @@ class TrialRecord:
         if worst.stage == check.WRONG_SUMS:
             summary = f"the check failed on {names.briefly(nodes)}: {worst.reason}"
             seen_by_all = len(nodes) == len(self.nodes) > 1
-            advice = "Data is being corrupted: do not train on these hosts."
-            return Finding("wrong-sums", BAD_NODE, summary, () if seen_by_all else nodes, advice)
+            blamed = () if seen_by_all else nodes
+            return Finding("wrong-sums", BAD_NODE, summary, blamed, CORRUPTION_ADVICE)
         summary = f"the check's process on {names.briefly(nodes)} {worst.reason}"
         if worst.stage == check.LOST_A_PEER:
             return Finding("lost-a-peer", BAD_NODE, summary, (), _NETWORK_ADVICE, worst.evidence)

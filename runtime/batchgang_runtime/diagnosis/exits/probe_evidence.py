@@ -1,4 +1,4 @@
-"""What the probes say about why a command ended. It is exact where output is only text."""
+"""Why a command ended, going by its probes, which know more exactly than its output does."""
 
 import math
 import re
@@ -17,7 +17,7 @@ _LAUNCHERS_EXIT_S = 60.0  # torchrun gives the other workers 30 s
 
 @dataclass(frozen=True)
 class ProcessEnd:
-    """One Python process under the command."""
+    """How and when one Python process under the command ended."""
 
     pid: int
     rank: int
@@ -33,6 +33,8 @@ class ProcessEnd:
 
 @dataclass(frozen=True)
 class ExitCause:
+    """What the agent reports of an exit. `worker` and `left_first` are as in `Exited`."""
+
     evidence: Evidence
     worker: Worker | None = None
     left_first: int | None = None

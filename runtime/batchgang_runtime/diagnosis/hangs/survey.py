@@ -1,13 +1,13 @@
 """The nodes' answers to a survey, and what follows from them. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from batchgang_runtime.diagnosis.hangs import wording
 from batchgang_runtime.diagnosis.hangs.waits import diagnose, in_one_world, stalled_s
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.phrases import numbered, shorten
-from batchgang_runtime.model.verdict import EXIT_HUNG, Culprit, Outcome, Verdict
+from batchgang_runtime.model.verdict import EXIT_HUNG, Cause, Culprit, Outcome, Verdict
 from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
 from batchgang_runtime.protocol.probe import BACKWARD
@@ -33,13 +33,19 @@ class SurveyResult:
 
 @dataclass(frozen=True)
 class Stall:
+    """Ranks wait for others. It is a hang if it lasts."""
+
     verdict: Verdict  # if it lasts
-    waited_s: float
-    stalled_s: float
+    advice_after_timeout: str  # in place of the verdict's, if torch's own timeout ends it
+    waited_s: float  # the longest that a rank has waited
+    stalled_s: float  # since any rank made progress
     brief_stacks: str
     stacks: str
     shapes_differ: bool
-    all_blocked: bool
+    all_blocked: bool  # no rank can act on SIGTERM
+    # These stay the same when the same stall comes again at a later step.
+    where_they_wait: Hashable
+    where_culprits_are: Hashable
 
 
 def examine(survey: SurveyResult, layout: Layout) -> Stall | None:
@@ -48,7 +54,7 @@ def examine(survey: SurveyResult, layout: Layout) -> Stall | None:
     if diagnosis is None:
         return None
     world_size = diagnosis.waiters[0].view.world_size
-    layout = replace(layout, procs=max(world_size // layout.nodes, 1))
+    layout = replace(layout, procs=max(world_size // layout.node_count, 1))
     nodes = {
         view.rank: node
         for node, seen in survey.by_node.items()
@@ -66,21 +72,26 @@ def examine(survey: SurveyResult, layout: Layout) -> Stall | None:
         wording.summary(diagnosis, views, node_of),
         tuple(Culprit(node_of(rank), rank) for rank in culprits),
         wording.grouped_stacks(views.values(), culprits, groups=3, frames=3),
-        wording.advice(diagnosis, views),
+        wording.advice(diagnosis, views, "--hang-timeout"),
+        Cause.HANG,
     )
+    waiter = diagnosis.waiters[0]
     return Stall(
         verdict,
+        wording.advice(diagnosis, views, "the timeout of init_process_group"),
         max(each.view.unchanged_s for each in diagnosis.waiters),
         0.0 if survey.silent else stalled_s(survey.views, diagnosis),
         wording.grouped_stacks(views.values(), culprits, groups=6, frames=8),
         survey.stacks(culprits),
         diagnosis.shapes_differ,
         all(map(_is_blocked, survey.views)),
+        (diagnosis.kind, waiter.wait.op, waiter.wait.group, waiter.view.place),
+        tuple((rank, views[rank].place if rank in views else "") for rank in culprits),
     )
 
 
 def _is_blocked(view: RankView) -> bool:
-    """In a call that lets no signal handler of Python's run."""
+    """Whether it is gone, or in a call during which Python runs no signal handler."""
     in_backward = view.stack.endswith(BACKWARD)
     gone = view.state in (hangs.EXITED, hangs.FAILED)
     return gone or (any(each.certain for each in view.waits) and bool(view.call or in_backward))

@@ -57,7 +57,8 @@ def summary(diagnosis: Diagnosis, views: Mapping[int, RankView], node_of: NodeOf
     return f"{who}{' each' * (len(shown) > 1)} {deed}, while {waiting}{_at(waiters[0].view)}{also}"
 
 
-def advice(diagnosis: Diagnosis, views: Mapping[int, RankView]) -> str:
+def advice(diagnosis: Diagnosis, views: Mapping[int, RankView], limit: str) -> str:
+    """`limit` names the timeout that ends the wait."""
     op = diagnosis.waiters[0].wait.op
     if diagnosis.kind is Kind.ALL_ARRIVED:
         if op == INIT:
@@ -77,7 +78,7 @@ def advice(diagnosis: Diagnosis, views: Mapping[int, RankView]) -> str:
         return "Find what sent it SIGSTOP, or the debugger that is attached to it."
     if _in_data_loader(culprit):
         return "Look for a stuck read or a lock in the data set; num_workers=0 shows the line."
-    pause = "Look at what that rank waits for. If such a pause is normal, raise --hang-timeout."
+    pause = f"Look at what that rank waits for. If such a pause is normal, raise {limit}."
     return pause + _LIGHTNING * lightning
 
 

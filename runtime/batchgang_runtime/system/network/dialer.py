@@ -1,16 +1,19 @@
 """A child's way to the main node, which may not be listening yet."""
 
 import asyncio
+import contextlib
 import os
-import time
 from collections.abc import Callable
 
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.protocol.control import Hello, Refused, Welcome
 from batchgang_runtime.protocol.wire import MAX_GREETING_BYTES
-from batchgang_runtime.system.network.link import READ_BUFFER_BYTES, Link, LinkLostError
+from batchgang_runtime.system.network.link import Link, LinkLostError
+from batchgang_runtime.system.network.tcp import Network
+from batchgang_runtime.system.tasks import now, running, with_timeout
 
-_TRY_TIMEOUT_S = 10.0
+_NO_ANSWER = "no answer"
+_CONNECT_S = 10.0
 _FIRST_NOTICE_S, _NOTICE_INTERVAL_S = 1.0, 30.0
 
 
@@ -19,44 +22,51 @@ class UnreachableError(Exception):
 
 
 async def dial(
-    address: str, port: int, hello: Hello, timeout_s: float, say: Callable[[str], None]
+    network: Network,
+    address: str,
+    port: int,
+    hello: Hello,
+    timeout_s: float,
+    say: Callable[[str], None],
 ) -> Link:
     """Raises ConfigError if the main node refuses us, UnreachableError if it never answers."""
-    started = time.monotonic()
-    notice_at = started + _FIRST_NOTICE_S
-    fault = "no answer"
-    while (left_s := started + timeout_s - time.monotonic()) > 0:
-        try:
-            return await asyncio.wait_for(_try(address, port, hello), min(left_s, _TRY_TIMEOUT_S))
-        except asyncio.TimeoutError:
-            fault = "no answer"
-        except OSError as error:
-            fault = os.strerror(error.errno).lower() if error.errno else str(error)
-        except LinkLostError as lost:
-            fault = str(lost)
-        now = time.monotonic()
-        if now >= notice_at:
-            notice_at = now + _NOTICE_INTERVAL_S
+    started, fault = now(), _NO_ANSWER
+    deadline = started + timeout_s
+
+    async def keep_saying_why() -> None:
+        await asyncio.sleep(_FIRST_NOTICE_S)
+        while True:
             say(f"waiting for the main node (node {hello.main_node}) at {address}:{port}: {fault}")
-        await asyncio.sleep(min(0.01 + (now - started) / 20, 0.5))
+            await asyncio.sleep(_NOTICE_INTERVAL_S)
+
+    with running(keep_saying_why()):
+        while (left_s := deadline - now()) > 0:
+            try:
+                link = await with_timeout(min(left_s, _CONNECT_S), network.connect(address, port))
+                fault = _NO_ANSWER
+                # Never hang up on a greeting to dial again. A main node that was only stalled
+                # would admit the dead connection, and take it for a lost node.
+                await with_timeout(deadline - now(), _introduce(link, hello))
+                return link
+            except asyncio.TimeoutError:
+                fault = _NO_ANSWER
+            except OSError as error:
+                fault = os.strerror(error.errno).lower() if error.errno else str(error)
+            except LinkLostError as lost:
+                fault = str(lost)
+            await asyncio.sleep(min(0.01 + (now() - started) / 20, 0.5))
     raise UnreachableError(fault)
 
 
-async def _try(address: str, port: int, hello: Hello) -> Link:
-    link = Link(*await asyncio.open_connection(address, port, limit=READ_BUFFER_BYTES))
-    try:
-        await introduce(link, hello)
-    except BaseException:
-        link.close()
-        raise
-    return link
-
-
-async def introduce(link: Link, hello: Hello) -> None:
-    link.send(hello)
-    answer = await link.receive(MAX_GREETING_BYTES)
-    if isinstance(answer, Refused):
-        raise ConfigError(f"the main node refused node {hello.node}: {answer.reason}")
-    if not isinstance(answer, Welcome):
-        raise LinkLostError("it is not a main node")
+async def _introduce(link: Link, hello: Hello) -> None:
+    """Greets the main node and starts the heartbeats. Closes the link if that fails."""
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(link.close)
+        link.send(hello)
+        answer = (await link.receive(MAX_GREETING_BYTES)).message
+        if isinstance(answer, Refused):
+            raise ConfigError(f"the main node refused node {hello.node}: {answer.reason}")
+        if not isinstance(answer, Welcome):
+            raise LinkLostError("it is not a main node")
+        on_error.pop_all()
     link.keep_alive(hello.node_timeout_s, answer.node_timeout_s)

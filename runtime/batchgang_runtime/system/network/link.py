@@ -1,13 +1,12 @@
 """One control connection: framed messages, and heartbeats in both directions."""
 
 import asyncio
-import time
 
 from batchgang_runtime.protocol import wire
 from batchgang_runtime.protocol.control import Heartbeat
-from batchgang_runtime.protocol.wire import Message, ProtocolError
+from batchgang_runtime.protocol.wire import Envelope, Message, ProtocolError
+from batchgang_runtime.system.tasks import now
 
-READ_BUFFER_BYTES = 8 * 1024
 _BEATS_PER_TIMEOUT = 5
 _BEAT_RANGE_S = (0.02, 3.0)
 _HEARTBEAT = wire.encode(Heartbeat())  # a main node has a thousand to send and read
@@ -25,21 +24,21 @@ class Link:
         self._writer = writer
         self._beat: asyncio.TimerHandle | None = None
         self._missed_beats = 0
-        self._heard_at = time.monotonic()
+        self._heard_at = now()
         self._silence: LinkLostError | None = None
         # None on the main node's link to itself, which is no TCP connection.
         self.local_address = _host(writer.get_extra_info("sockname"))
         self.peer_address = _host(writer.get_extra_info("peername"))
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, generation: int = 0) -> None:
         """Never waits: messages are few, and a peer that stops reading soon times out."""
-        self.send_encoded(wire.encode(message))
+        self.send_encoded(wire.encode(message, generation))
 
     def send_encoded(self, frame: bytes) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame)
 
-    async def receive(self, limit: int = wire.MAX_MESSAGE_BYTES) -> Message:
+    async def receive(self, limit: int = wire.MAX_MESSAGE_BYTES) -> Envelope:
         """The next message that is not a heartbeat. Raises LinkLostError."""
         try:
             while True:
@@ -47,9 +46,9 @@ class Link:
                 if size > limit:
                     raise ProtocolError("oversized")
                 body = await self._reader.readexactly(size)
-                self._missed_beats, self._heard_at = 0, time.monotonic()
+                self._missed_beats, self._heard_at = 0, now()
                 if body != _HEARTBEAT[wire.HEADER_BYTES :]:
-                    return wire.parse(body)
+                    return wire.open_envelope(body)
         except ProtocolError as error:
             self.close()
             raise LinkLostError(f"it sent a bad message ({error})") from None

@@ -8,7 +8,8 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-DROPPED = b"[batchgang] warning: dropped "
+from batchgang_runtime.model.tags import MAIN, WARNING
+
 _BACKLOG_BYTES = 1024 * 1024
 _PIECE_BYTES = 4096  # atomic on a Linux pipe, and small enough to see a slow reader's progress
 
@@ -90,7 +91,7 @@ class Writer:
 
     def _admit_drops(self) -> None:
         if self._dropped_lines:
-            notice = f"{DROPPED.decode()}{self._dropped_lines} lines of output"
+            notice = f"{MAIN}{WARNING}dropped {self._dropped_lines} lines of output"
             self._dropped_lines = 0
             self._append(f"{notice} that were not read in time\n".encode(), True)
 

@@ -59,8 +59,9 @@ class Children:
         self._not_ours = {each.pid for each in read_table() if each.parent == os.getpid()}
 
     @property
-    def running(self) -> bool:
-        return bool(self._running.keys() - self._helpers)
+    def running(self) -> set[int]:
+        """The direct children that have not been reaped, helpers aside."""
+        return self._running.keys() - self._helpers
 
     def spawn(
         self,

@@ -1,4 +1,4 @@
-"""The signals that ask this process to stop."""
+"""The signals that a supervising process answers: those that stop it, and those for stacks."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+STACK_SIGNALS = (signal.SIGUSR1, signal.SIGQUIT)
+_ALL = (*_STOP_SIGNALS, *STACK_SIGNALS)  # main.py holds the same ones
+
 T = TypeVar("T")
 
 
@@ -18,26 +21,40 @@ class StoppedEarlyError(Exception):
         self.number = number
 
 
-class StopSignals:
+class Signals:
     def __init__(self) -> None:
-        self.received: list[int] = []
+        self.received: list[int] = []  # the stop signals so far
+        self.on_stacks_wanted: Callable[[], None] = lambda: None
         self._listeners: list[Callable[[int], None]] = []
         self._loop = asyncio.get_running_loop()
         self._first: asyncio.Future[int] = self._loop.create_future()
-        for number in _STOP_SIGNALS:
+
+    def install(self) -> None:
+        for number in _ALL:
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
-                self._loop.add_signal_handler(number, self._receive, number)
+                self._loop.add_signal_handler(number, self.receive, number)
         # Children inherit the mask, and we depend on SIGCHLD.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
+    def receive(self, number: int) -> None:
+        if number in STACK_SIGNALS:
+            self.on_stacks_wanted()
+            return
+        self.received.append(number)
+        if not self._first.done():
+            self._first.set_result(number)
+        for listener in self._listeners:
+            listener(number)
+
     def listen(self, listener: Callable[[int], None]) -> None:
-        """The listener also hears of the signals that came before."""
+        """The listener hears of every stop signal, also of those that came before."""
         self._listeners.append(listener)
         for number in self.received:
             listener(number)
 
     async def unless_stopped(self, work: Awaitable[T]) -> T:
+        """Raises StoppedEarlyError if a stop signal comes first."""
         task = asyncio.ensure_future(work)
         either: list[asyncio.Future[Any]] = [task, self._first]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -49,32 +66,17 @@ class StopSignals:
 
     def close(self) -> None:
         """The exit code is settled: a late signal must not replace it."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        for number in _STOP_SIGNALS:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _ALL)
+        for number in _ALL:
             self._loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
 
-    def _receive(self, number: int) -> None:
-        self.received.append(number)
-        if not self._first.done():
-            self._first.set_result(number)
-        for listener in self._listeners:
-            listener(number)
-
 
 @contextlib.contextmanager
-def stop_signals_held() -> Iterator[None]:
+def signals_held() -> Iterator[None]:
     """A process started inside begins with them blocked, until it has handlers of its own."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-SIGNALS = (signal.SIGUSR1, signal.SIGQUIT)
-
-
-def on_stack_signals(callback: Callable[[], None]) -> None:
-    for number in SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, callback)

@@ -5,10 +5,9 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from batchgang_runtime.protocol.control import KILL_WAIT_S
 from batchgang_runtime.system.processes.children import Children
 from batchgang_runtime.system.processes.table import Process, Traits, read_traits, send_signal
-
-KILL_WAIT_S = 3.0
 
 
 async def stop_family(
@@ -41,7 +40,8 @@ async def stop_family(
         await asyncio.sleep(0.01)
         family = children.family()
     children.reap()
-    return [each.pid for each in family]
+    # A child whose main thread has exited looks dead, while another thread may hold its GPU.
+    return sorted({each.pid for each in family} | children.running)
 
 
 def due_for_sigterm(family: Sequence[Process], traits: Mapping[int, Traits]) -> list[int]:

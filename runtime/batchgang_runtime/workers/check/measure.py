@@ -70,7 +70,7 @@ class Meter:
                 size = elements * ELEMENT_BYTES
                 algbw = teams * size / seconds / 1e9
                 busbw = teams * bus_bandwidth(collective, size, seconds, ranks)
-                yield SweepRow(collective, size, seconds * 1e6, algbw, busbw, wrong)
+                yield SweepRow(plan.scope, collective, size, seconds * 1e6, algbw, busbw, wrong)
 
     def _rail(self) -> Team:
         """The ranks with this one's local rank. All such groups at once cross only the network.

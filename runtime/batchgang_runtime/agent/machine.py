@@ -1,0 +1,35 @@
+"""What an agent's orders act on: this node's files and processes. Tests put a fake in its place."""
+
+from dataclasses import replace
+
+from batchgang_runtime.agent.check_process import CheckProcess
+from batchgang_runtime.agent.network_variables import network_variables
+from batchgang_runtime.agent.node_files import NodeFiles
+from batchgang_runtime.agent.rank_group import RankGroup
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.protocol.check import P2P_LIMITS
+from batchgang_runtime.protocol.control import Start
+from batchgang_runtime.protocol.wire import Send
+from batchgang_runtime.system.program import Program
+
+
+class Machine:
+    def __init__(self, job: NodeJob, program: Program) -> None:
+        self.files = NodeFiles(job, program)
+        self._program = program
+        self._network_variables: dict[str, str] | None = None
+
+    def open_check(self, own_address: str, send: Send) -> CheckProcess:
+        return CheckProcess(self._job(own_address), self._program, send)
+
+    def start_ranks(self, order: Start, generation: int, own_address: str, send: Send) -> RankGroup:
+        job = self._job(own_address)
+        job = replace(job, environ={**job.environ, **P2P_LIMITS.get(order.p2p_limit or "", {})})
+        return RankGroup(job, order, generation, own_address, self._program, send)
+
+    def _job(self, own_address: str) -> NodeJob:
+        """The prepared job, with the network's variables."""
+        job = self.files.job
+        if self._network_variables is None:
+            self._network_variables = network_variables(job, own_address, self._program.console)
+        return replace(job, environ={**job.environ, **self._network_variables})

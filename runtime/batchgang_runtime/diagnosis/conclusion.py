@@ -1,0 +1,131 @@
+"""The one place where what was recorded becomes the job's verdict.
+
+`judge_generation` gives the verdict on one start of the ranks. `judge_job` turns the last of those
+into the job's. The rest of the runtime only records.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from batchgang_runtime.diagnosis import blame, last_collectives, verdicts
+from batchgang_runtime.diagnosis.events import Event, Fault
+from batchgang_runtime.diagnosis.group_joins import HOW_TO_JOIN, GroupJoins
+from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
+from batchgang_runtime.diagnosis.restarts import can_restart
+from batchgang_runtime.model.bench import BenchResult
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.phrases import count, numbered
+from batchgang_runtime.model.verdict import (
+    EARLIER_WARNING,
+    NOT_SAVED,
+    RESTARTED,
+    STACKS_SAVED,
+    UNRELATED_COPIES,
+    Cause,
+    Note,
+    Outcome,
+    Verdict,
+    failed,
+)
+from batchgang_runtime.protocol.files import Problem
+from batchgang_runtime.protocol.hangs import folder_name
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that the main node knows of one start of the ranks."""
+
+    layout: Layout
+    restart_count: int
+    has_restarts_left: bool
+    events: Sequence[Event]
+    groups: GroupJoins
+    stall: Stall | None  # the wait that was going on when the trouble came
+    last_survey: SurveyResult  # taken just before the ranks were stopped
+    survivors: Mapping[int, Sequence[int]]  # by node, the pids that SIGKILL has not ended
+    bench: BenchResult | None
+
+
+def judge_generation(record: Record) -> Verdict:
+    if record.bench and not record.events:
+        return verdicts.bench_finished(record.bench)
+    verdict = _in_view_of_waits(blame.decide(record.events, record.layout), record)
+    verdict = _in_view_of_groups(verdict, record)
+    if record.survivors and wants_restart(verdict, record):
+        return verdicts.survived(record.survivors, after=verdict)
+    return verdict
+
+
+def wants_restart(verdict: Verdict, record: Record) -> bool:
+    return record.has_restarts_left and can_restart(verdict, record.events)
+
+
+def stacks_for_report(verdict: Verdict, record: Record) -> str:
+    if verdict.cause is Cause.HANG and record.stall:
+        return record.stall.stacks
+    return record.last_survey.stacks() if last_collectives.timed_out(record.events) else ""
+
+
+def judge_job(
+    last: Verdict, restarts: int, futile: bool, failed_uploads: Mapping[int, Problem]
+) -> Verdict:
+    """`futile` says that restarts were left, but the same failure came twice."""
+    verdict = _with_restarts(last, restarts, futile) if restarts else last
+    if not failed_uploads:
+        return verdict
+    nodes, first = numbered("node", failed_uploads), failed_uploads[min(failed_uploads)]
+    what = f"the outputs of {nodes} were not all uploaded: {first.summary}"
+    return with_save_failure(verdict, what, first.advice)
+
+
+def with_save_failure(verdict: Verdict, what: str, advice: str = "") -> Verdict:
+    """Something that the job made could not be saved, so it is no success."""
+    if verdict.outcome is Outcome.SUCCEEDED:
+        return failed(Cause.NOT_SAVED, f"{verdict.summary}, but {what}", advice)
+    return verdict.with_notes(Note(NOT_SAVED, f"Also, {what}"))
+
+
+def _in_view_of_waits(verdict: Verdict, record: Record) -> Verdict:
+    """The rank that crashed or timed out may only be the victim of another's collective."""
+    events, survey, layout = record.events, record.last_survey, record.layout
+    has_stacks = verdict.cause is Cause.HANG
+    if last_collectives.shapes_differed(events) and (crash := blame.culprits_exit(verdict, events)):
+        return last_collectives.after_odd_shapes(verdict, crash, survey, layout)
+    if last_collectives.timed_out(events):
+        verdict = last_collectives.after_timeout(verdict, [examine(survey, layout), record.stall])
+        has_stacks = any(each.stack for each in survey.views)
+    if not has_stacks:
+        return verdict
+    folder = folder_name(record.restart_count)
+    text = f"Stacks and flight recorders are in {folder}/ of each node's output folder."
+    return verdict.with_notes(Note(STACKS_SAVED, text))
+
+
+def _in_view_of_groups(verdict: Verdict, record: Record) -> Verdict:
+    groups = record.groups
+    if verdict.outcome in (Outcome.STOPPED, Outcome.BAD_NODE):
+        return verdict
+    # A refused launch outranks the failures that it explains, which can come a moment sooner.
+    for each in record.events:
+        if isinstance(each, Fault) and each.verdict.cause is Cause.WRONG_LAUNCH:
+            return each.verdict
+    if groups.is_whole and not groups.is_unused:
+        return verdict
+    if verdict.outcome is not Outcome.SUCCEEDED:
+        earlier = (f"Earlier: {text}" for text in groups.warnings.values())
+        return verdict.with_notes(*(Note(EARLIER_WARNING, text) for text in earlier))
+    if not groups.is_expected:
+        return verdict
+    flaw = "trained without using their" if groups.is_whole else "never joined one"
+    verdict = replace(verdict, summary=f"{verdict.summary}, but they {flaw} process group")
+    text = "WARNING: as far as torch knows they were UNRELATED COPIES, which shared no gradients."
+    return verdict.with_notes(Note(UNRELATED_COPIES, f"{text}\n{HOW_TO_JOIN}"))
+
+
+def _with_restarts(verdict: Verdict, restarts: int, futile: bool) -> Verdict:
+    if verdict.outcome is Outcome.SUCCEEDED:
+        return replace(verdict, summary=f"{verdict.summary}, after {count(restarts, 'restart')}")
+    text = f"This came after {count(restarts, 'restart')}."
+    if futile:
+        text += " It failed the same way twice with no progress between, so no more were tried."
+    return verdict.with_notes(Note(RESTARTED, text))

@@ -1,0 +1,200 @@
+"""Stand-ins for a node's processes, which say what the real ones do and take fake time."""
+
+import asyncio
+import signal
+from dataclasses import dataclass
+
+from batchgang_runtime.agent.node_files import NodeFiles
+from batchgang_runtime.model.job_file import JobFile
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.protocol import check, hangs
+from batchgang_runtime.protocol.control import Exited
+from batchgang_runtime.protocol.files import Problem, TransferError
+from batchgang_runtime.protocol.probe import WORLD, Wait, pack
+from batchgang_runtime.system.tasks import now
+
+STUCK_PID = 4242
+
+
+@dataclass
+class Behaviour:
+    """How a node's processes behave. A test may change it at any time."""
+
+    import_s: float = 2.0  # of torch, in the check
+    check_crashes: bool = False
+    check_needs_p2p_limit: str | None = None  # or it hangs
+    gb_s: float = 1.0
+    sigterm_s: float = 0.1  # that a rank takes to exit; longer than the grace means never
+    sigkill_s: float = 0.0  # that a killed process takes to go
+    fetch_s: float = 1.0
+    fetch_problem: Problem | None = None
+    upload_s: float = 1.0
+    upload_problem: Problem | None = None
+    report_s: float = 0.5  # of its upload
+
+
+class FakeMachine:
+    """Has the real `NodeFiles`, over a fake S3."""
+
+    def __init__(self, node):
+        self.files = NodeFiles(node.job, node.program)
+        self._node = node
+
+    def open_check(self, own_address, send):
+        return self._node.note_start(FakeCheck(self._node, send))
+
+    def start_ranks(self, order, generation, own_address, send):
+        return self._node.note_start(FakeRanks(self._node, order, generation, send))
+
+
+class _Processes:
+    def __init__(self, node, send):
+        self.node = node
+        self.send = send
+        self.is_gone = False
+        self.is_stopping = False
+
+    async def _after_sigkill(self, kill_wait_s):
+        await asyncio.sleep(min(self.node.behaviour.sigkill_s, kill_wait_s))
+        self.is_gone = self.node.behaviour.sigkill_s <= kill_wait_s
+        return [] if self.is_gone else [STUCK_PID]
+
+
+class FakeCheck(_Processes):
+    def __init__(self, node, send):
+        super().__init__(node, send)
+        self.trials = []
+        news = check.NodeFacts(1, 2, "2.13.0")
+        if node.behaviour.check_crashes:
+            news = check.CheckProcessFailed(check.CRASHED, "was killed by SIGABRT")
+        self._say(node.behaviour.import_s, news)
+
+    def pass_on(self, order):
+        behaviour = self.node.behaviour
+        match order:
+            case check.TryPaths():
+                self._say(0.01, check.PathsTried(()))
+            case check.EndTrial():
+                self._say(0.01, check.TrialEnded())
+            case check.Trial(procs=procs):
+                self.trials.append(order)
+                self._say(0.01, *(check.RankNews(each, check.READY) for each in range(procs)))
+                if behaviour.check_needs_p2p_limit in (None, order.p2p_limit):
+                    done = [check.RankNews(each, check.DONE) for each in range(procs)]
+                    self._say(0.3, *self._measurements(order) * (order.node_rank == 0), *done)
+
+    async def stop(self, kill_wait_s):
+        self.is_stopping = True
+        return await self._after_sigkill(kill_wait_s)
+
+    def _measurements(self, trial):
+        rate, plan = self.node.behaviour.gb_s, trial.sweep
+        if plan is None:
+            return [check.Figures(2**20, rate, rate)]
+        return [check.SweepRow(plan.scope, plan.collectives[0], plan.sizes[0], 1.0, rate, rate, 0)]
+
+    def _say(self, after_s, *news):
+        def say():
+            for each in () if self.is_stopping else news:
+                self.send(each)
+
+        self.node.process.run(say, after_s=after_s)
+
+
+class FakeRanks(_Processes):
+    def __init__(self, node, order, generation, send):
+        super().__init__(node, send)
+        self.order = order
+        self.generation = generation
+        hello = node.job.hello
+        self.layout = Layout(order.nodes, hello.main_node, hello.ranks_per_node)
+        self.numbers = self.layout.ranks(hello.node)
+        self.exits = {}  # by rank
+        self.exited_at = None
+        self.collectives = 0
+        self._waiting_since = {}  # by rank
+        self._started_at = now()
+
+    def exit(self, rank, code=0, error="", *, echo=False, evidence="", known_error=""):
+        if rank not in self.exits:
+            raised, text = bool(error), evidence or error
+            self.exits[rank] = Exited(
+                rank - self.numbers[0], code, self.is_stopping, echo, error, text, raised,
+                raised and not echo, 0.0, known_error,
+            )  # fmt: skip
+            self.exited_at = now()
+            self.send(self.exits[rank])
+
+    def wait_in_collective(self, rank):
+        self._waiting_since[rank] = now()
+        notice_s = hangs.notice_after_s(self.order.hang_timeout_s)
+        self.node.process.run(self._tell_of_waiting, after_s=notice_s)
+
+    def survey(self, order):
+        self.send(hangs.Views(order.number, tuple(map(self._view, self.numbers)), last=True))
+
+    async def stop(self, grace_s, kill_wait_s, cut_short):
+        self.is_stopping, sigterm_s = True, self.node.behaviour.sigterm_s
+        if len(self.exits) == len(self.numbers):
+            self.is_gone = True
+            return []
+        until = now() + min(sigterm_s, grace_s)
+        while now() < until and not cut_short():
+            await asyncio.sleep(0.1)
+        obeyed = sigterm_s <= grace_s and now() >= until
+        survivors = [] if obeyed else await self._after_sigkill(kill_wait_s)
+        self.is_gone = not survivors
+        for rank in () if survivors else self.numbers:
+            self.exit(rank, -signal.SIGTERM if obeyed else -signal.SIGKILL)
+        return survivors
+
+    def _tell_of_waiting(self):
+        if not self.is_stopping:
+            self.send(hangs.Waiting(True))
+
+    def _view(self, rank):
+        world_size, ended = self.layout.world_size, self.exits.get(rank)
+        waits = rank in self._waiting_since
+        wait = Wait("all_reduce", WORLD, pack(range(world_size)), self.collectives + 1)
+        state = hangs.RUNNING if not ended else hangs.FAILED if ended.code else hangs.EXITED
+        idle_s, place = (
+            now() - self._waiting_since.get(rank, self._started_at),
+            f"train.py:{waits:d}",
+        )
+        error = ended.error if ended else ""
+        return hangs.RankView(
+            rank, world_size, state, (wait,) * waits, {}, self.collectives, idle_s, idle_s, idle_s,
+            False, "all_reduce" * waits, place, f"{place} in <module>", error,
+        )  # fmt: skip
+
+
+class FakeS3:
+    """In place of the S3 worker."""
+
+    def __init__(self, node, objects):
+        self.uploaded_at = None  # when the last mirror that succeeded began
+        self._node = node
+        self._objects = objects
+
+    async def run(self, timeout_s, task, *arguments):
+        behaviour, began_at = self._node.behaviour, now()
+        if task == "fetch":
+            await _take(behaviour.fetch_s, timeout_s, behaviour.fetch_problem)
+            return {"job": JobFile(["python", "train.py"]).to_json(), "secrets": {}}
+        if task == "mirror":
+            await _take(behaviour.upload_s, timeout_s, behaviour.upload_problem)
+            self.uploaded_at = began_at
+            return 1
+        return await _take(timeout_s + 1, timeout_s)  # nobody asks for stacks
+
+    async def put(self, text, bucket, key):
+        await _take(self._node.behaviour.report_s, 60)
+        self._objects.append(text)
+
+
+async def _take(seconds, timeout_s, problem=None):
+    await asyncio.sleep(min(seconds, timeout_s))
+    if seconds > timeout_s:
+        problem = Problem(f"it did not finish in {timeout_s:g} s", may_pass=True)
+    if problem:
+        raise TransferError(problem)
