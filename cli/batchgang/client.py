@@ -16,8 +16,7 @@ import boto3
 
 from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import AwsError, aws_errors
-from batchgang.stacks import fetch_stacks
-from batchgang.submit.notices import Notices
+from batchgang.notices import Notices
 from batchgang.submit.plan import plan_job
 from batchgang.submit.resume import resuming
 from batchgang.submit.send import SubmitInDoubtError, send_job
@@ -25,6 +24,7 @@ from batchgang.submit.spec import DEFAULT_RETRIES, JobSpec, option_variables
 from batchgang.watch import api
 from batchgang.watch.api import StillRunningError
 from batchgang.watch.jobs.find import find_job
+from batchgang.watch.jobs.stacks import fetch_stacks
 from batchgang.watch.logs.lines import LogLine
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import OPTIONS, JobOptions

@@ -8,11 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from batchgang.acceptance.command import accept
-from batchgang.aws.cli_options import ClusterOption, JsonOption, RegionOption
-from batchgang.job_options import with_job_options
-from batchgang.reports.commands import bench, compare
+from batchgang.cli_options import ClusterOption, JsonOption, RegionOption, with_job_options
+from batchgang.reports.commands import bench, compare, report
 from batchgang.submit.command import submit
-from batchgang.watch.commands import register as register_watch_commands
+from batchgang.watch.commands import cancel, download, logs, ls, stacks, status
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import MOST_NODES
 
@@ -121,10 +120,8 @@ def doctor(
 
 
 app.command(context_settings=_ENDS_WITH_A_COMMAND)(submit)
-register_watch_commands(app)
-app.command()(bench)
-app.command()(compare)
-app.command()(accept)
+for _command in (ls, status, logs, stacks, cancel, report, download, bench, compare, accept):
+    app.command()(_command)
 
 
 def main() -> None:

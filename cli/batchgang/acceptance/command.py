@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from batchgang.aws.cli_options import ClusterOption, RegionOption
+from batchgang.cli_options import ClusterOption, RegionOption
 
 
 def accept(

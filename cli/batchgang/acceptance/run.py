@@ -22,8 +22,8 @@ from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import aws_errors
 from batchgang.aws.pricing import hourly_price
 from batchgang.aws.session import Aws
+from batchgang.notices import Notices
 from batchgang.reports.bench import bench_variables
-from batchgang.submit.notices import Notices
 from batchgang.submit.plan import plan_job
 from batchgang.submit.spec import JobSpec, option_variables
 from batchgang.watch.explain.words import usage

@@ -21,7 +21,7 @@ from batchgang.acceptance.workload import GREETING
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.errors import BOTO_ERRORS, explain
 from batchgang.aws.session import Aws
-from batchgang.submit.notices import Notices
+from batchgang.notices import Notices
 from batchgang.submit.plan import Plan
 from batchgang.submit.send import find_submitted, send_job
 from batchgang.watch import api

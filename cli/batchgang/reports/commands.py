@@ -1,4 +1,4 @@
-"""`batchgang bench` and `compare`. Each imports what it needs, so that --help is quick."""
+"""`batchgang report`, `bench` and `compare`. Each imports what it needs, to keep --help quick."""
 
 import os
 from pathlib import Path
@@ -6,8 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from batchgang.aws.cli_options import ClusterOption, JsonOption, RegionOption
-from batchgang.job_options import with_options
+from batchgang.cli_options import (
+    JOB_HELP,
+    ClusterOption,
+    JsonOption,
+    LastAttempt,
+    RegionOption,
+    with_options,
+)
 from batchgang_runtime.model.bench_options import BENCH_OPTIONS
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import MOST_NODES, OPTIONS
@@ -22,6 +28,34 @@ HtmlOption = Annotated[
 
 def _source(metavar: str) -> Any:
     return typer.Argument(metavar=metavar, help="A report file, or a job.", show_default=False)
+
+
+def report(
+    job: Annotated[
+        str | None,
+        typer.Argument(metavar="JOB", help=f"{JOB_HELP} Or a report file.", show_default=False),
+    ] = None,
+    attempt: LastAttempt = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the stored report.")] = False,
+    html: HtmlOption = None,
+    cluster: ClusterOption = None,
+    region: RegionOption = None,
+) -> None:
+    """Print the verdict on a job that has ended."""
+    from batchgang.reports.files import fetch_ending, names_a_file, read_report, write_page
+    from batchgang.reports.text import show_report, show_stored
+
+    if job and names_a_file(job):
+        end, found_report = None, read_report(Path(job))
+    else:
+        end = fetch_ending(job, attempt, cluster, region)
+        found_report = end.report
+    if html:
+        write_page(html, found_report)
+    if end and as_json:
+        show_stored(end)
+    else:
+        show_report(found_report, as_json)
 
 
 @with_options([*BENCH_OPTIONS, *_JOB_OPTIONS])

@@ -1,13 +1,17 @@
-"""Reports in, pages out."""
+"""Reads a report from a file or from a job, and writes it as an HTML page."""
 
 import json
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from batchgang.reports.page import render_page
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import VERSION, Report
+
+if TYPE_CHECKING:
+    from batchgang.watch.api import Ending
 
 _ADVICE = "Name a file that --report or --json wrote."
 
@@ -20,7 +24,13 @@ def names_a_file(source: str) -> bool:
 def load_report(source: str, cluster: str | None, region: str | None) -> Report:
     if names_a_file(source):
         return read_report(Path(source))
+    return fetch_ending(source, None, cluster, region).report
 
+
+def fetch_ending(
+    job: str | None, attempt: int | None, cluster: str | None, region: str | None
+) -> "Ending":
+    """Imports boto3 only now, so that reading a file stays quick."""
     from batchgang.aws.cluster import open_cluster
     from batchgang.aws.errors import aws_errors
     from batchgang.watch.api import ending
@@ -28,7 +38,7 @@ def load_report(source: str, cluster: str | None, region: str | None) -> Report:
 
     with aws_errors():
         aws, found = open_cluster(cluster, region)
-        return ending(aws, find_job(aws, found, source)).report
+        return ending(aws, find_job(aws, found, job), attempt)
 
 
 def read_report(path: Path) -> Report:
@@ -48,7 +58,7 @@ def read_report(path: Path) -> Report:
 
 
 def check_writable(path: Path) -> None:
-    """Before the test is paid for."""
+    """Raises ConfigError if the page could not be written. Call it before starting a paid job."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ConfigError(f"cannot write --html {path}", "Name a file in a folder that exists.")
     if path.suffix.lower() == ".json":

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchgang.aws.cli_options import ClusterOption, RegionOption
-from batchgang.job_options import with_job_options
+from batchgang.cli_options import ClusterOption, RegionOption, with_job_options
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import report_option
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from batchgang.notices import Notices
 from batchgang.submit.folder import Listing
-from batchgang.submit.notices import Notices
 from batchgang.submit.spec import JobSpec
 from batchgang_runtime.launchers.accelerate import ACCELERATE, default_config_file
 from batchgang_runtime.launchers.launcher import Surroundings

@@ -15,10 +15,10 @@ from batchgang.aws.identity import URL_TAG, USER_TAG, caller_name
 from batchgang.aws.pricing import hourly_price
 from batchgang.aws.queues import REDEPLOY, newest_definition, queue_obstacle, read_queue
 from batchgang.aws.session import Aws
+from batchgang.notices import Notices
 from batchgang.submit.folder import Listing, list_folder
 from batchgang.submit.ignore import OWN_FILE
 from batchgang.submit.launch_line import settle_launch_line
-from batchgang.submit.notices import Notices
 from batchgang.submit.request import definition_with_image, submit_request
 from batchgang.submit.spec import JobSpec
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import aws_errors
-from batchgang.submit.notices import Notices
+from batchgang.notices import Notices
 from batchgang.submit.plan import Plan, plan_job
 from batchgang.submit.send import SubmitInDoubtError, send_job
 from batchgang.submit.spec import JobSpec

@@ -22,7 +22,7 @@ from batchgang.aws.identity import URL_TAG
 from batchgang.aws.limits import IDS_PER_CALL
 from batchgang.aws.queues import newest_definition
 from batchgang.aws.session import Aws
-from batchgang.submit.notices import Notices
+from batchgang.notices import Notices
 from batchgang.submit.plan import Plan
 from batchgang.submit.upload import upload_folder
 

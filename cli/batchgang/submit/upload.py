@@ -7,9 +7,9 @@ from rich.filesize import decimal
 
 from batchgang.aws.errors import error_code, is_denied
 from batchgang.aws.session import Aws
+from batchgang.notices import Notices
 from batchgang.submit.archive import code_key, pack
 from batchgang.submit.folder import Listing
-from batchgang.submit.notices import Notices
 from batchgang_runtime.model.phrases import count
 
 

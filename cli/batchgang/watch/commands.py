@@ -7,26 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from batchgang.aws.cli_options import ClusterOption, JsonOption, RegionOption
-from batchgang.reports.commands import HtmlOption
+from batchgang.cli_options import JOB_HELP, ClusterOption, JsonOption, LastAttempt, RegionOption
 
 if TYPE_CHECKING:
     from batchgang.aws.cluster import Cluster
     from batchgang.aws.session import Aws
 
-_JOB_HELP = "A job's id, the start of its id, or its name. Default: your latest job."
-
 JobArgument = Annotated[
-    str | None, typer.Argument(metavar="JOB", help=_JOB_HELP, show_default=False)
+    str | None, typer.Argument(metavar="JOB", help=JOB_HELP, show_default=False)
 ]
-LastAttempt = Annotated[
-    int | None, typer.Option(min=1, metavar="A", help="This attempt, instead of the last.")
-]
-
-
-def register(app: typer.Typer) -> None:
-    for command in (ls, status, logs, stacks, cancel, report, download):
-        app.command()(command)
 
 
 @contextmanager
@@ -105,8 +94,8 @@ def stacks(
     job: JobArgument = None, cluster: ClusterOption = None, region: RegionOption = None
 ) -> None:
     """Print where each rank of a running job is, with equal stacks grouped."""
-    from batchgang.stacks import fetch_stacks
     from batchgang.watch.jobs.find import find_job
+    from batchgang.watch.jobs.stacks import fetch_stacks
     from batchgang.watch.terminal import Terminal
 
     with _opened(cluster, region) as (aws, found):
@@ -131,41 +120,10 @@ def cancel(
             typer.echo(f"Cancelled {name}, which was {chosen.status}.")
 
 
-def report(
-    job: Annotated[
-        str | None,
-        typer.Argument(metavar="JOB", help=f"{_JOB_HELP} Or a report file.", show_default=False),
-    ] = None,
-    attempt: LastAttempt = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the stored report.")] = False,
-    html: HtmlOption = None,
-    cluster: ClusterOption = None,
-    region: RegionOption = None,
-) -> None:
-    """Print the verdict on a job that has ended."""
-    from batchgang.reports.files import names_a_file, read_report, write_page
-    from batchgang.watch.api import ending
-    from batchgang.watch.jobs.find import find_job
-    from batchgang.watch.views.report import show_report, show_stored
-
-    if job and names_a_file(job):
-        end, found_report = None, read_report(Path(job))
-    else:
-        with _opened(cluster, region) as (aws, found):
-            end = ending(aws, find_job(aws, found, job), attempt)
-        found_report = end.report
-    if html:
-        write_page(html, found_report)
-    if end and as_json:
-        show_stored(end)
-    else:
-        show_report(found_report, as_json)
-
-
 def download(
     job: Annotated[
         str | None,
-        typer.Argument(metavar="JOB", help=f"{_JOB_HELP} Or its s3:// folder.", show_default=False),
+        typer.Argument(metavar="JOB", help=f"{JOB_HELP} Or its s3:// folder.", show_default=False),
     ] = None,
     to: Annotated[
         Path | None,

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from batchgang.client import Client, ConfigError
-from batchgang.stacks import fetch_stacks
 from batchgang.watch.jobs.fetch import load_job
+from batchgang.watch.jobs.stacks import fetch_stacks
 from support.gang import NO_CHECK, SCRIPTS, python, wait_until
 from support.in_process import command_in
 

@@ -7,11 +7,11 @@ import tracemalloc
 
 import pytest
 
+from batchgang.notices import Notices
 from batchgang.submit import folder as folder_module
 from batchgang.submit import notices as notices_module
 from batchgang.submit.archive import code_key, pack
 from batchgang.submit.folder import list_folder
-from batchgang.submit.notices import Notices
 from batchgang.submit.plan import command_warnings
 from batchgang.submit.spec import JobSpec
 from batchgang_runtime.model.errors import ConfigError

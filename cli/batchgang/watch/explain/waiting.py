@@ -1,41 +1,16 @@
 """Why a job has not ended yet, in plain words."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
-from batchgang.aws.cluster import FleetInfo
 from batchgang.watch.explain.reason_codes import blockage_in
 from batchgang.watch.explain.words import dollars, duration
 from batchgang.watch.jobs.record import PLACED, Job
+from batchgang.watch.jobs.surroundings import Surroundings
 from batchgang_runtime.model.phrases import count, numbered
 
 _SUSPICIOUS_WAIT_MS = 10 * 60_000
 _NAMED_JOBS = 3
-
-
-@dataclass(frozen=True)
-class Health:
-    """Of a queue or a compute environment."""
-
-    state: str = "ENABLED"
-    status: str = "VALID"
-    reason: str = ""
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What a queued job depends on. None stands for what the caller may not look up."""
-
-    fleet: FleetInfo
-    queue: Health = Health()
-    environment: Health = Health()
-    is_spot: bool = False
-    cancel_after_s: Mapping[str, int] = field(default_factory=dict)  # by reason code
-    ahead: tuple[Job, ...] = ()  # those that hold nodes, or were queued earlier
-    instances_wanted: int | None = None
-    instances_up: int | None = None
-    hourly_price: float | None = None
 
 
 def explain_unfinished(job: Job, around: Surroundings | None, now_ms: int) -> list[str]:

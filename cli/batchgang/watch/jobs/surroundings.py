@@ -1,6 +1,8 @@
-"""Looks up what a queued job depends on."""
+"""Looks up what a queued job waits on: its queue, the jobs ahead and the fleet's instances."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from botocore.exceptions import ClientError
 
@@ -8,11 +10,34 @@ from batchgang.aws.cluster import Cluster, FleetInfo
 from batchgang.aws.pricing import hourly_price
 from batchgang.aws.queues import read_queue
 from batchgang.aws.session import Aws
-from batchgang.watch.explain.waiting import Health, Surroundings
 from batchgang.watch.jobs.fetch import unfinished
 from batchgang.watch.jobs.find import fleet_of, jobs_of
 from batchgang.watch.jobs.record import PLACED, Job, Record
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG
+
+
+@dataclass(frozen=True)
+class Health:
+    """The state of a queue or a compute environment, as Batch gives it."""
+
+    state: str = "ENABLED"
+    status: str = "VALID"
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a queued job depends on. None stands for what the caller may not look up."""
+
+    fleet: FleetInfo
+    queue: Health = Health()
+    environment: Health = Health()
+    is_spot: bool = False
+    cancel_after_s: Mapping[str, int] = field(default_factory=dict)  # by reason code
+    ahead: tuple[Job, ...] = ()  # those that hold nodes, or were queued earlier
+    instances_wanted: int | None = None
+    instances_up: int | None = None
+    hourly_price: float | None = None
 
 
 def look_around(aws: Aws, cluster: Cluster, job: Job) -> Surroundings | None:
@@ -72,6 +97,6 @@ def _instances_up(aws: Aws, cluster: Cluster, fleet: FleetInfo) -> int | None:
 
 
 def price_of(aws: Aws, cluster: Cluster, job: Job) -> float | None:
-    """Of one of its nodes, in US dollars an hour."""
+    """Returns the price of one of the job's nodes in US dollars an hour, or None if unknown."""
     fleet = fleet_of(cluster, job)
     return hourly_price(aws, fleet) if fleet else None

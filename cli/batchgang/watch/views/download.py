@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.limits import MOST_ATTEMPTS
 from batchgang.aws.session import Aws
-from batchgang.submit.notices import Notices
+from batchgang.notices import Notices
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.logs.events import Selection
 from batchgang.watch.outputs.plan import Placed, Stored, plan_download

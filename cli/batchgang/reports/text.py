@@ -1,4 +1,4 @@
-"""`batchgang report`."""
+"""Prints a report as text or as JSON, for `batchgang report`."""
 
 import sys
 
@@ -19,7 +19,7 @@ def show_report(report: Report, as_json: bool) -> None:
 
 
 def show_stored(end: Ending) -> None:
-    """Refuses to let a success that did not last pass for one."""
+    """Prints the report as stored. Raises ConfigError if it says success but the job failed."""
     if end.stored is None:
         raise ConfigError(
             f"attempt {end.attempt} of job {end.job.short_id} left no report "

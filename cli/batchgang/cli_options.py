@@ -1,8 +1,11 @@
-"""Gives a Typer command the runtime's options, which are declared only there."""
+"""The flags that several commands share. It imports no boto3, so that --help stays quick.
+
+The job options are declared only in the runtime; `with_options` adds them to a Typer command.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -10,9 +13,33 @@ from batchgang_runtime.model.options import OPTIONS, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+ClusterOption = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster",
+        metavar="NAME",
+        help="The cluster. Default: BATCHGANG_CLUSTER, else the one in batchgang.toml.",
+        show_default=False,
+    ),
+]
+RegionOption = Annotated[
+    str | None,
+    typer.Option(
+        "--region",
+        metavar="REGION",
+        help="Its region. Default: the one in batchgang.toml, else your AWS config's.",
+        show_default=False,
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+LastAttempt = Annotated[
+    int | None, typer.Option(min=1, metavar="A", help="This attempt, instead of the last.")
+]
+JOB_HELP = "A job's id, the start of its id, or its name. Default: your latest job."
+
 
 def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
-    """The command receives them, as typed, in its `**flags`; `read_options` reads those."""
+    """Adds a flag per option. The command gets their text in `**flags`, for `read_options`."""
     added = [_parameter(option) for option in options]
 
     def decorate(command: Command) -> Command:

@@ -1,4 +1,4 @@
-"""What submitting tells its user. It goes to standard error, which leaves the output to the job."""
+"""Prints notices and transfer progress to standard error, leaving standard output to the job."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ _PROGRESS_LINE_S = 10.0  # where lines cannot be redrawn, as in a CI log
 
 
 class Notices:
-    """With a `logger`, they go there instead."""
+    """Writes each notice to standard error, or to `logger` if one is given."""
 
     def __init__(self, logger: logging.Logger | None = None) -> None:
         self._logger = logger
@@ -37,7 +37,7 @@ class Notices:
 
     @contextmanager
     def progress(self, doing: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-        """Yields what any thread may call with further bytes. Quick work shows nothing."""
+        """Yields a thread-safe callback that adds bytes done. The first second shows nothing."""
         lock, done, due = threading.Lock(), 0, time.monotonic() + _FIRST_PROGRESS_S
 
         def advance(more_bytes: int) -> None:
