@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from rich.console import Console
 from rich.table import Table
 
-from batchgang_infra.catalog import InstanceType, catalog
 from batchgang_infra.config.explain import did_you_mean, nearest
 from batchgang_infra.config.load import config_path, load_config
+from batchgang_infra.model.catalog import InstanceType, catalog
 from batchgang_runtime.model.errors import ConfigError
 
 

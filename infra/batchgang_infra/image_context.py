@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import batchgang_runtime
-from batchgang_infra.config.schema import ImageConfig
+from batchgang_infra.model.schema import ImageConfig
 
 _ECR_IMAGE = re.compile(
     r"(?P<registry>(?P<account>\d{12})\.dkr\.ecr\.(?P<region>[a-z0-9-]+)\.amazonaws\.com(\.cn)?)"

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from batchgang_infra.catalog import catalog
+from batchgang_infra.model.catalog import catalog
 
 if sys.version_info >= (3, 11):
     import tomllib

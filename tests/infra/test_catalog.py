@@ -3,7 +3,7 @@ import re
 import pytest
 from ec2_facts import ec2_types, efa_count, gpu_count
 
-from batchgang_infra.catalog import catalog, exposes_iommu
+from batchgang_infra.model.catalog import catalog, exposes_iommu
 
 FAMILIES = ["g4dn", "g5", "g6", "g6e", "p4d", "p4de", "p5", "p5e", "p5en", "p6-b200", "p6-b300"]
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from sample_configs import ROOT, STARTER, STARTER_TEXT, config, fleet, tomllib
 
 from batchgang_infra.config.load import load_config, parse_config
-from batchgang_infra.config.schema import ClusterConfig
+from batchgang_infra.model.schema import ClusterConfig
 from batchgang_runtime.model.errors import ConfigError
 
 REFERENCE = ROOT / "docs/config.md"

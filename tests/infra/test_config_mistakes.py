@@ -28,7 +28,7 @@ from sample_configs import (
 )
 
 from batchgang_infra.config.load import parse_config
-from batchgang_infra.fleet_plan import plan_fleets
+from batchgang_infra.model.fleet_plan import plan_fleets
 from batchgang_runtime.model.errors import ConfigError
 
 

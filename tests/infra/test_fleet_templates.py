@@ -16,7 +16,7 @@ from sample_configs import (
 )
 from synthesis import needs_cdk, synthesize
 
-from batchgang_infra.catalog import catalog
+from batchgang_infra.model.catalog import catalog
 
 pytestmark = needs_cdk
 

@@ -10,8 +10,8 @@ from sample_configs import FILE_SYSTEM, LUSTRE, ROOT, config, fleet
 from stand_in_host import DOCKER_OPTIONS, Host
 
 from batchgang_infra.config.load import parse_config
-from batchgang_infra.fleet_plan import plan_fleets
 from batchgang_infra.host.user_data import user_data
+from batchgang_infra.model.fleet_plan import plan_fleets
 
 MEMLOCK = "--default-ulimit memlock=-1:-1"
 

@@ -10,7 +10,7 @@ from synthesis import ACCOUNT, needs_cdk, synthesize
 
 import batchgang_runtime
 from batchgang_infra import image_context as contexts
-from batchgang_infra.config.schema import ImageConfig
+from batchgang_infra.model.schema import ImageConfig
 
 BUILD = "Custom::CDKContainerImageBuild"
 

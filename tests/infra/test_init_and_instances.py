@@ -10,7 +10,7 @@ from sample_configs import ROOT, STARTER_TEXT
 from synthesis import QUIET_NODE
 
 from batchgang.main import main
-from batchgang_infra.catalog import catalog
+from batchgang_infra.model.catalog import catalog
 
 
 @pytest.fixture

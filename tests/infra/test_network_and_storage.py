@@ -20,7 +20,7 @@ from sample_configs import (
 )
 from synthesis import needs_cdk, synthesize
 
-from batchgang_infra.subnet_plan import ZONE_LETTERS, private_range, public_range
+from batchgang_infra.model.subnet_plan import ZONE_LETTERS, private_range, public_range
 
 pytestmark = needs_cdk
 

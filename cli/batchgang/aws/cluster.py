@@ -12,7 +12,7 @@ import boto3
 from batchgang.aws.errors import aws_errors
 from batchgang.aws.session import Aws
 from batchgang_infra.config.load import FILE_NAME, config_path, load_config
-from batchgang_infra.config.schema import ClusterConfig
+from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.names import CLUSTER_VARIABLE, DESCRIPTION_VERSION, Names
 from batchgang_runtime.model.errors import ConfigError
 

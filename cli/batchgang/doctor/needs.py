@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from batchgang.aws.cluster import Cluster, FleetInfo
-from batchgang_infra.config.schema import ClusterConfig
-from batchgang_infra.fleet_plan import FleetPlan, plan_fleets
+from batchgang_infra.model.fleet_plan import FleetPlan, plan_fleets
+from batchgang_infra.model.schema import ClusterConfig
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from batchgang_infra.config.schema import ClusterConfig
+from batchgang_infra.model.schema import ClusterConfig
 from batchgang_runtime.model.errors import ConfigError
 
 _KINDS = {

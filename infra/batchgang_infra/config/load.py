@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from batchgang_infra.config.explain import explain, mistake
 from batchgang_infra.config.rules import check_rules
-from batchgang_infra.config.schema import ClusterConfig
-from batchgang_infra.fleet_plan import plan_fleets
 from batchgang_infra.host.user_data import MAX_BYTES, PART_TYPES, user_data
+from batchgang_infra.model.fleet_plan import plan_fleets
+from batchgang_infra.model.schema import ClusterConfig
 from batchgang_runtime.model.errors import ConfigError
 
 if sys.version_info >= (3, 11):

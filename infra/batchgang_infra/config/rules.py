@@ -6,11 +6,11 @@ import string
 
 import botocore.session
 
-from batchgang_infra.catalog import catalog
 from batchgang_infra.config.explain import did_you_mean, mistake, nearest
-from batchgang_infra.config.schema import ClusterConfig, FleetConfig, ImageConfig
-from batchgang_infra.fleet_plan import FleetPlan, plan_fleets
-from batchgang_infra.subnet_plan import USABLE_ADDRESSES, ZONE_LETTERS
+from batchgang_infra.model.catalog import catalog
+from batchgang_infra.model.fleet_plan import FleetPlan, plan_fleets
+from batchgang_infra.model.schema import ClusterConfig, FleetConfig, ImageConfig
+from batchgang_infra.model.subnet_plan import USABLE_ADDRESSES, ZONE_LETTERS
 
 _TOO_OLD = ("p2.", "p3.", "p3dn.", "g3.", "g3s.")
 

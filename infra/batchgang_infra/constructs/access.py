@@ -7,8 +7,8 @@ from aws_cdk import Aws
 from aws_cdk import aws_iam as iam
 from constructs import Construct
 
-from batchgang_infra.config.schema import ClusterConfig
 from batchgang_infra.constructs.storage import Stores
+from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.names import CLUSTER_TAG, CODE_PREFIX, JOBS_PREFIX, Names
 
 _READ = ["s3:GetObject"]

@@ -7,16 +7,16 @@ from aws_cdk import aws_ssm as ssm
 from constructs import Construct, DependencyGroup
 
 from batchgang_infra.config.load import Project
-from batchgang_infra.config.schema import ClusterConfig
 from batchgang_infra.constructs.access import Access
 from batchgang_infra.constructs.fleet import Commons, Fleet
 from batchgang_infra.constructs.governance import govern
 from batchgang_infra.constructs.network import NewVpc, NodeSecurityGroup, Subnets
 from batchgang_infra.constructs.shared_mount import SharedMount
 from batchgang_infra.constructs.storage import Stores
-from batchgang_infra.fleet_plan import plan_fleets
+from batchgang_infra.model.fleet_plan import plan_fleets
+from batchgang_infra.model.schema import ClusterConfig
+from batchgang_infra.model.subnet_plan import DEFAULT_CIDR
 from batchgang_infra.names import DESCRIPTION_VERSION, Names
-from batchgang_infra.subnet_plan import DEFAULT_CIDR
 from batchgang_runtime.model.errors import ConfigError
 
 

@@ -4,7 +4,7 @@ from aws_cdk import aws_ec2 as ec2
 from aws_cdk.aws_batch import CfnComputeEnvironment as Environment
 from constructs import Construct
 
-from batchgang_infra.fleet_plan import FleetPlan
+from batchgang_infra.model.fleet_plan import FleetPlan
 
 _LONGEST_UPDATE_WAIT_MINUTES = 7200
 

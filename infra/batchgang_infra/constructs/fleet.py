@@ -14,8 +14,8 @@ from batchgang_infra.constructs.job_definition import job_definition
 from batchgang_infra.constructs.launch_template import launch_template
 from batchgang_infra.constructs.network import Subnets
 from batchgang_infra.constructs.storage import Stores
-from batchgang_infra.fleet_plan import FleetPlan
 from batchgang_infra.host.user_data import user_data
+from batchgang_infra.model.fleet_plan import FleetPlan
 from batchgang_infra.names import CLUSTER_VARIABLE, FLEET_TAG, SCRATCH_PATH, SHARED_PATH, Names
 from batchgang_runtime.model.variables import SCRATCH_DIR, SHARED_DIR
 

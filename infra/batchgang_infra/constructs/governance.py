@@ -4,7 +4,7 @@ from aws_cdk import Aws, Stack, Tags
 from aws_cdk import aws_iam as iam
 from constructs import Construct
 
-from batchgang_infra.config.schema import ClusterConfig
+from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.names import CLUSTER_TAG
 
 # A change of tags would replace these two, which cost nothing; instances are tagged apart. Tags

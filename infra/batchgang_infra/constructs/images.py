@@ -14,8 +14,8 @@ from constructs import Construct
 
 from batchgang_infra.config.load import Project
 from batchgang_infra.constructs.governance import govern
-from batchgang_infra.fleet_plan import plan_fleets
 from batchgang_infra.image_context import ImageContext, ecr_parts, image_context
+from batchgang_infra.model.fleet_plan import plan_fleets
 from batchgang_infra.names import Names
 
 _KEPT_IMAGES = 5  # of each kind: enough for a retry of a job that outlived some deploys

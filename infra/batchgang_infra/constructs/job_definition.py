@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from aws_cdk.aws_batch import CfnJobDefinition as Definition
 from constructs import Construct
 
-from batchgang_infra.fleet_plan import FleetPlan
+from batchgang_infra.model.fleet_plan import FleetPlan
 from batchgang_infra.names import HOST_SYS_PATH, SCRATCH_PATH, SHARED_PATH
 from batchgang_runtime.model.verdict import EXIT_BAD_NODE
 

@@ -4,8 +4,8 @@ from aws_cdk import CfnTag, Fn
 from aws_cdk.aws_ec2 import CfnLaunchTemplate as Template
 from constructs import Construct
 
-from batchgang_infra.config.schema import FleetConfig
-from batchgang_infra.fleet_plan import FleetPlan
+from batchgang_infra.model.fleet_plan import FleetPlan
+from batchgang_infra.model.schema import FleetConfig
 
 
 def launch_template(

@@ -7,7 +7,7 @@ from aws_cdk import Acknowledgment, Aws, CfnTag, Validations
 from aws_cdk import aws_ec2 as ec2
 from constructs import Construct
 
-from batchgang_infra.subnet_plan import private_range, public_range
+from batchgang_infra.model.subnet_plan import private_range, public_range
 
 _ANYWHERE = "0.0.0.0/0"
 

@@ -8,8 +8,8 @@ from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_efs as efs
 from constructs import Construct
 
-from batchgang_infra.config.schema import SharedConfig
 from batchgang_infra.constructs.network import Subnets
+from batchgang_infra.model.schema import SharedConfig
 from batchgang_infra.names import SHARED_PATH
 
 _Definition = batch.CfnJobDefinition

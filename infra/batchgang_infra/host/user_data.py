@@ -4,8 +4,8 @@ import base64
 import shlex
 from pathlib import Path
 
-from batchgang_infra.config.schema import ClusterConfig
-from batchgang_infra.fleet_plan import FleetPlan
+from batchgang_infra.model.fleet_plan import FleetPlan
+from batchgang_infra.model.schema import ClusterConfig
 
 MAX_BYTES = 15_000  # of EC2's 16,384; Batch adds a part of its own
 PART_TYPES = {"#!": "text/x-shellscript", "#cloud-config": "text/cloud-config"}

@@ -3,7 +3,7 @@ import pytest
 from batchgang.doctor.capacity import quota_of
 from batchgang.doctor.finding import Status
 from batchgang.doctor.network import judge_route, missing_rules
-from batchgang_infra.catalog import catalog
+from batchgang_infra.model.catalog import catalog
 
 ITSELF = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": "sg-1"}]}
 ANYWHERE = {"IpProtocol": "-1", "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}

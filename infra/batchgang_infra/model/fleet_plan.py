@@ -1,9 +1,9 @@
-"""What follows from a fleet's config and its instance type. No CDK."""
+"""What a fleet needs, worked out from its config and instance type without loading CDK."""
 
 from dataclasses import dataclass
 
-from batchgang_infra.catalog import InstanceType, exposes_iommu
-from batchgang_infra.config.schema import ClusterConfig, FleetConfig
+from batchgang_infra.model.catalog import InstanceType, exposes_iommu
+from batchgang_infra.model.schema import ClusterConfig, FleetConfig
 from batchgang_infra.names import HOST_SYS_PATH
 from batchgang_runtime.model import fleet as facts
 from batchgang_runtime.model.options import VARIABLES
@@ -114,7 +114,7 @@ class FleetPlan:
 
     @property
     def warnings(self) -> dict[str, str]:
-        """By a stable id, with which CDK lets users acknowledge one."""
+        """The warnings for synth, keyed by the stable id that a user gives CDK to silence one."""
         found, fleet = {}, self.config
         if self.kernel_arguments and not exposes_iommu(fleet.instance_type):
             found["iommu"] = (

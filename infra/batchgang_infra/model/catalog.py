@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from batchgang_infra.config.fields import Section, Word
+from batchgang_infra.model.fields import Section, Word
 
 
 class InstanceType(Section):
@@ -38,5 +38,5 @@ def catalog() -> dict[str, InstanceType]:
 
 
 def exposes_iommu(name: str) -> bool:
-    """A Nitro guest has none, so kernel arguments for it change nothing there."""
+    """Only bare metal has an IOMMU. On other types its kernel arguments change nothing."""
     return ".metal" in name

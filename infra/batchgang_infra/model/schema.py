@@ -1,11 +1,11 @@
-"""What `batchgang.toml` may hold. `rules.py` checks the keys against each other."""
+"""What `batchgang.toml` may hold. `config/rules.py` checks the keys against each other."""
 
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from batchgang_infra.catalog import InstanceType, catalog
-from batchgang_infra.config.fields import Section, Word, aws_id, shaped
+from batchgang_infra.model.catalog import InstanceType, catalog
+from batchgang_infra.model.fields import Section, Word, aws_id, shaped
 from batchgang_infra.names import TAG_TEXT
 from batchgang_runtime.model.options import MOST_NODES
 
