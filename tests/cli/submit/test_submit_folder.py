@@ -7,9 +7,9 @@ import tracemalloc
 
 import pytest
 
+from batchgang import notices as notices_module
 from batchgang.notices import Notices
 from batchgang.submit import folder as folder_module
-from batchgang.submit import notices as notices_module
 from batchgang.submit.archive import code_key, pack
 from batchgang.submit.folder import list_folder
 from batchgang.submit.plan import command_warnings
