@@ -19,7 +19,7 @@ HANG_TIMEOUT_S = 3
 MOST_OVERHEAD = 1.02
 # Small steps, so that whatever the probe costs is a large part of them.
 DDP_LOOP = """
-import time, torch, torch.distributed as dist
+import time, torch, torch.distributed as dist, torch.distributed.nn
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
 def train(steps):
@@ -29,6 +29,7 @@ train(200)
 started = time.perf_counter()
 train({steps})
 print("seconds", time.perf_counter() - started)
+del model
 dist.destroy_process_group()
 """
 

@@ -1,6 +1,7 @@
 """accelerate. It runs as it is, or under `accelerate launch`."""
 
 import torch
+import torch.distributed.nn  # if torch imports it later, it keeps the process group alive
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,4 +25,6 @@ for epoch in range(3):
         optimizer.step()
     accelerator.print(f"epoch {epoch}: loss {loss.item():.3f}")
 
+accelerator.free_memory()
+del model  # it holds the process group, whose threads must end before Python does
 accelerator.end_training()

@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if torch imports it later, it keeps the process group alive
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -27,4 +28,5 @@ for epoch in range(3):
         optimizer.step()
     print(f"epoch {epoch}: loss {loss.item():.3f}")
 
+del model  # it holds the process group, whose threads must end before Python does
 dist.destroy_process_group()

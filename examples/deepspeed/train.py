@@ -1,5 +1,7 @@
 """DeepSpeed with ZeRO stage 1. It runs as it is, or under `deepspeed`."""
 
+import time
+
 import deepspeed
 import torch
 from torch import nn
@@ -22,3 +24,4 @@ for epoch in range(3):
     print(f"epoch {epoch}: loss {loss.item():.3f}")
 
 torch.distributed.destroy_process_group()
+time.sleep(1)  # DeepSpeed keeps gloo's threads alive, and they must be idle when Python ends

@@ -4,6 +4,7 @@ python train.py [FOLDER]    On several machines, all must share the checkpoint's
 """
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -42,3 +43,4 @@ for epoch in range(3):
 model_state, optimizer_state = get_state_dict(model, optimizer)
 dcp.save({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=folder)
 dist.destroy_process_group()
+time.sleep(1)  # the mesh keeps gloo's threads alive, and they must be idle when Python ends

@@ -24,3 +24,6 @@ class Regression(lightning.LightningModule):
 inputs = torch.randn(256, 16, generator=torch.Generator().manual_seed(0))
 data = TensorDataset(inputs, inputs.sum(1, keepdim=True))
 lightning.Trainer(max_epochs=3).fit(Regression(), DataLoader(data, batch_size=16, shuffle=True))
+
+if torch.distributed.is_initialized():
+    torch.distributed.destroy_process_group()  # its threads must end before Python does

@@ -22,3 +22,7 @@ for epoch in range(3):
         fabric.backward(loss)
         optimizer.step()
     fabric.print(f"epoch {epoch}: loss {loss.item():.3f}")
+
+del model, optimizer  # they hold the process group, whose threads must end before Python does
+if torch.distributed.is_initialized():
+    torch.distributed.destroy_process_group()

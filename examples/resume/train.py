@@ -90,6 +90,7 @@ def main():
 
     flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
     say(f"weights {hashlib.sha256(flat.numpy().tobytes()).hexdigest()[:16]}")
+    del model  # it holds the process group, whose threads must end before Python does
     dist.destroy_process_group()
 
 

@@ -33,3 +33,8 @@ settings = TrainingArguments(
 trainer = Trainer(model, settings, train_dataset=samples, processing_class=tokenizer)
 trainer.train()
 trainer.save_model()
+
+accelerator = trainer.accelerator
+accelerator.free_memory()
+del trainer  # it holds the process group, whose threads must end before Python does
+accelerator.end_training()

@@ -18,6 +18,7 @@ _LEARNING_RATE = 0.05
 
 def train() -> None:
     import torch
+    import torch.distributed.nn  # if torch imports it later, it keeps the process group alive
 
     device = _join()
     torch.manual_seed(int(os.environ["RANK"]))  # only DDP can make the weights agree
@@ -35,6 +36,7 @@ def train() -> None:
     weights = repr([parameter.tolist() for parameter in model.parameters()]).encode()
     digest = hashlib.sha256(weights).hexdigest()
     _save(state="trained", first_loss=losses[0], last_loss=losses[-1], weights=digest)
+    del model  # it holds the process group, whose threads must end before Python does
     torch.distributed.destroy_process_group()
 
 

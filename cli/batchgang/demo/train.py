@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if torch imports it later, it keeps the process group alive
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
