@@ -117,8 +117,9 @@ def test_4_each_of_8_nodes_gets_its_own_rank(gang):
 def test_4_the_job_starts_at_once_and_the_missing_data_is_the_verdict(gang):
     gang.pretend_gpus(1)
     (gang.folder / "train.py").write_text(
-        "import sys, torch.distributed as dist\n"
+        "import atexit, sys, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
+        "atexit.register(dist.destroy_process_group)\n"
         "for _ in range(300): print('UserWarning: this API is deprecated', file=sys.stderr)\n"
         "dist.barrier()\n"
         "if dist.get_rank() == 1: open('/data/imagenet/train')\n"

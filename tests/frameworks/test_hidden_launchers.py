@@ -59,6 +59,7 @@ def test_a_contradiction_in_sight_is_refused_before_any_node_starts(gang):
 
 def test_an_evaluation_after_the_training_is_only_noted(gang):
     train = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier()"
+    train += "; d.destroy_process_group()"
     runs = run_script(gang, f'python -c "{train}"\ntorchrun --standalone eval.py')
     assert exit_codes(runs) == [0, 0], runs[0].output
     assert "warning: torchrun is started after the training" in runs[0].output

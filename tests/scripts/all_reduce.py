@@ -1,5 +1,6 @@
 """Real collectives, with a fault for one rank. Usage: all_reduce.py [FAULT RANK]"""
 
+import atexit
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ fault = sys.argv[1] if sys.argv[2:] == [str(rank)] else None
 if fault == "raise-before-init":
     raise FileNotFoundError("no such data set")
 dist.init_process_group("gloo")
+# After a fault too: a gloo thread that is still running as Python shuts down can abort the process.
+atexit.register(dist.destroy_process_group)
 
 for step in range(10):
     if step == 5:
@@ -32,4 +35,3 @@ for step in range(10):
     assert total.item() == world_size * (world_size + 1) // 2
 
 print(f"sum {total.item()}")
-dist.destroy_process_group()

@@ -3,6 +3,7 @@
 FAULTS is JSON: a kind and a step, by rank. Without `torch`, plain sockets stand in for gloo.
 """
 
+import atexit
 import json
 import os
 import signal
@@ -45,6 +46,7 @@ def join_by_gloo():
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
+    atexit.register(dist.destroy_process_group)  # or a gloo thread can abort Python's shutdown
     return lambda: dist.all_reduce(torch.ones(4))
 
 

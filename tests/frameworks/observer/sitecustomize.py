@@ -23,14 +23,15 @@ def observe():
     rank, seen, found = os.environ["RANK"], [], {}
 
     def before_forward(module, inputs):
-        if "model" not in found:
-            found.update(model=module, first_weights=digest(module.parameters()))
+        if "weights" not in found:  # not the module, which would keep its process group alive
+            weights = list(module.parameters())
+            found.update(weights=weights, first_weights=digest(weights))
         is_layer = isinstance(module, torch.nn.Linear | torch.nn.Embedding)
         if is_layer and found.setdefault("first_layer", module) is module:
             seen.extend(digest([row]) for row in inputs[0])
 
     def save():
-        weights = list(found["model"].parameters())
+        weights = found["weights"]
         record = {
             "samples": seen,
             "first_weights": found["first_weights"],
