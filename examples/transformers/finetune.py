@@ -4,6 +4,7 @@ The text ships with Python, so only the model is downloaded.
 """
 
 import argparse
+import time
 from pydoc_data.topics import topics
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -33,8 +34,4 @@ settings = TrainingArguments(
 trainer = Trainer(model, settings, train_dataset=samples, processing_class=tokenizer)
 trainer.train()
 trainer.save_model()
-
-accelerator = trainer.accelerator
-accelerator.free_memory()
-del trainer  # it holds the process group, whose threads must end before Python does
-accelerator.end_training()
+time.sleep(1)  # the Trainer keeps gloo's threads alive, and they must be idle when Python ends
