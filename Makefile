@@ -5,13 +5,16 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-c
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib runtime infra cli || true
 TOOLS := .venv/.dev-installed node_modules/.installed
 
-.PHONY: demo test test-gpu lint bench fake-aws setup clean
+.PHONY: demo test test-quick test-gpu lint bench fake-aws setup clean
 
 demo: .venv/.installed
 	@$(BIN)/batchgang demo
 
 test: $(TOOLS)
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+
+test-quick: $(TOOLS)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 # Installs nothing: it runs in the Python that has the machine's own torch, and pytest.
 test-gpu:
@@ -24,7 +27,7 @@ lint: .venv/.dev-installed
 	$(BIN)/mypy
 
 # One of them: make bench ONLY=scale ARGS=--help
-ONLY ?= start_up log_lines faults network hangs scale soak help_time chart
+ONLY ?= start_up log_lines faults network hangs clean_exit scale soak help_time chart
 bench: .venv/.dev-installed
 	@missed=0; for name in $(ONLY); do \
 	  echo "== $$name"; PYTHONPATH=tests $(BIN)/python benchmarks/$$name.py $(ARGS) || missed=1; \

@@ -14,6 +14,14 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Real nodes, the stand-in for AWS, the CDK and containers are too slow for test-quick."""
+    for item in items:
+        if {"gang", "stand_in"} & set(item.fixturenames) or item.get_closest_marker("xdist_group"):
+            item.add_marker("slow")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

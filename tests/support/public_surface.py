@@ -13,7 +13,6 @@ import inspect
 import json
 import os
 import re
-import signal
 import sys
 import tempfile
 from importlib.metadata import distribution
@@ -147,8 +146,8 @@ def outcomes():
         "bad_node": verdict.EXIT_BAD_NODE,
         "misconfigured": verdict.EXIT_MISCONFIGURED,
         "hung": verdict.EXIT_HUNG,
-        "stopped by SIGINT": verdict.stopped("", signal.SIGINT).exit_code,
-        "stopped by SIGTERM": verdict.stopped("", signal.SIGTERM).exit_code,
+        "stopped by SIGINT": verdict.EXIT_INTERRUPTED,
+        "stopped by SIGTERM": verdict.EXIT_STOPPED,
     }
     return {"values": {each.name: each.value for each in Outcome}, "exit codes": exit_codes}
 
