@@ -11,21 +11,14 @@ from types import ModuleType
 
 _PACKAGE = "batchgang_runtime."
 _MOVED = {
-    "bench.table": {"BenchResult": "model.bench.BenchResult", "Row": "protocol.check.SweepRow"},
-    "check.judge.findings": {
-        "Finding": "model.check_summary.Finding",
-        "NodeName": "model.check_summary.NodeName",
-    },
-    "check.judge.pairing": {"PairRate": "model.check_summary.PairRate"},
-    "check.summary": {"CheckSummary": "model.check_summary.CheckSummary"},
-    "errors": {"ConfigError": "model.errors.ConfigError"},
-    "options": {"JobOptions": "model.options.JobOptions"},
-    "verdict.report": {"Report": "model.report.Report"},
-    "verdict.verdict": {
-        "Culprit": "model.verdict.Culprit",
-        "Outcome": "model.verdict.Outcome",
-        "Verdict": "model.verdict.Verdict",
-    },
+    "bench.table": "model.bench",
+    "check.judge.findings": "model.check_summary",
+    "check.judge.pairing": "model.check_summary",
+    "check.summary": "model.check_summary",
+    "errors": "model.errors",
+    "options": "model.options",
+    "verdict.report": "model.report",
+    "verdict.verdict": "model.verdict",
 }
 
 
@@ -40,6 +33,6 @@ def spec_of_moved(name: str) -> ModuleSpec | None:
 
 class _OldModule(Loader):
     def exec_module(self, module: ModuleType) -> None:
-        for name, place in _MOVED.get(module.__name__.removeprefix(_PACKAGE), {}).items():
-            new_module, _, new_name = (_PACKAGE + place).rpartition(".")
-            setattr(module, name, getattr(importlib.import_module(new_module), new_name))
+        if new := _MOVED.get(module.__name__.removeprefix(_PACKAGE)):
+            names = vars(importlib.import_module(_PACKAGE + new))
+            vars(module).update({name: names[name] for name in names if not name.startswith("_")})

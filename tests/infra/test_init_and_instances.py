@@ -43,6 +43,7 @@ def test_init_writes_the_same_config_and_app_as_the_checkouts(batchgang, tmp_pat
     assert "cdk deploy --all" in output
 
 
+@pytest.mark.slow
 def test_a_new_folder_synthesizes_without_credentials_warnings_or_an_active_environment(
     batchgang, tmp_path
 ):

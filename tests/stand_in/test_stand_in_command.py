@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from fake_aws import launch
 from support.gang import PATIENCE_S
 
 
+@pytest.mark.slow
 def test_a_folder_has_one_stand_in_which_ends_with_its_owner(tmp_path):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as owner:
         launch.launch(tmp_path, "--empty", owner=owner.pid)

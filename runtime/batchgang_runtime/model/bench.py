@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from batchgang_runtime.model.phrases import count, gb_s, size
-from batchgang_runtime.protocol.check import SweepRow
+from batchgang_runtime.protocol.check import Row
 
 ELEMENT_BYTES = 4  # float32
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "sendrecv")
@@ -20,7 +20,7 @@ class BenchResult:
     procs: int
     iterations: int
     warm_ups: int
-    rows: tuple[SweepRow, ...] = ()
+    rows: tuple[Row, ...] = ()
     notes: tuple[str, ...] = ()
 
     def describe(self, scope: str) -> str:
@@ -60,7 +60,7 @@ def heading(result: BenchResult, scope: str, collective: str) -> Iterator[str]:
     yield _line("(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "", lead="#")
 
 
-def render_row(row: SweepRow) -> str:
+def render_row(row: Row) -> str:
     return _line(
         row.size_bytes,
         row.size_bytes // ELEMENT_BYTES,

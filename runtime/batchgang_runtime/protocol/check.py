@@ -128,7 +128,7 @@ class MatmulSpeed(CheckNews):
 
 
 @dataclass(frozen=True)
-class SweepRow(CheckNews):
+class Row(CheckNews):
     """One line of the bandwidth test's table, and of its report."""
 
     scope: str

@@ -19,7 +19,7 @@ from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary, Finding, NodeName
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict
-from batchgang_runtime.protocol.check import SweepRow
+from batchgang_runtime.protocol.check import Row
 from support.in_process import command_in
 from support.watched_jobs import a_job
 
@@ -137,7 +137,7 @@ CHECK = CheckSummary(
     findings=(Finding(HIDDEN, "warning", HIDDEN),),
     nodes=(NodeName(0, HIDDEN, HIDDEN),),
 )
-ROW = SweepRow("gang", "all_reduce", 1024, 5.0, 1.0, 1.0, 0)
+ROW = Row("gang", "all_reduce", 1024, 5.0, 1.0, 1.0, 0)
 TRAINED = RankOutput("trained", 9.0, 0.1, HIDDEN)
 
 

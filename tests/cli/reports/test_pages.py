@@ -12,7 +12,7 @@ from batchgang_runtime.model.check_summary import CheckSummary, Finding, NodeNam
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Outcome, Verdict
-from batchgang_runtime.protocol.check import SweepRow
+from batchgang_runtime.protocol.check import Row
 
 MARKUP = '"><script src=x></script>'
 
@@ -24,7 +24,7 @@ def report(nodes=4, gb_s=40.0, text="fine"):
         nodes=tuple(NodeName(node, text, text) for node in range(nodes)),
         pairs=tuple(PairRate(node, node + 1, 0, gb_s) for node in range(0, nodes, 2)),
     )
-    rows = tuple(SweepRow("gang", "all_reduce", 4**n, 1.0, gb_s, gb_s, 0) for n in range(5, 9))
+    rows = tuple(Row("gang", "all_reduce", 4**n, 1.0, gb_s, gb_s, 0) for n in range(5, 9))
     verdict = Verdict(Outcome.SUCCEEDED, 0, f"{text}!", (), text, text)
     return Report(verdict, check, text, 1, nodes, nodes, BenchResult(nodes, 1, 5, 1, rows, (text,)))
 
@@ -55,7 +55,7 @@ def test_every_kind_of_report_has_a_page():
 
 
 def test_a_collective_from_a_later_version_is_listed_but_not_drawn():
-    later = BenchResult(4, 1, 5, 1, (SweepRow("gang", "scatter", 1024, 1.0, 1.0, 1.0, 0),))
+    later = BenchResult(4, 1, 5, 1, (Row("gang", "scatter", 1024, 1.0, 1.0, 1.0, 0),))
     assert "# scatter: " in render_page(replace(report(), bench=later))
 
 

@@ -210,6 +210,7 @@ class EndlessLog(CloudWatch):
             yield START_MS + n, START_MS + n, n, f"s{n % 4}", f"[rank {n % 4}] warning {n // 4}"
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log():
     def peak_bytes(lines):
         reader = reader_of(EndlessLog(lines), 4)

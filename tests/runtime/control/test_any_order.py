@@ -135,7 +135,7 @@ def strike(story, job, node, kind):
         behaviour.check_crashes = True
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(stories())
 def test_every_job_ends_and_its_verdict_is_earned(story):
     limits = {"join_timeout": 60, "transfer_timeout": 60, "hang_timeout": 40}

@@ -91,7 +91,7 @@ class FakeCheck(_Processes):
         rate, plan = self.node.behaviour.gb_s, trial.sweep
         if plan is None:
             return [check.Figures(2**20, rate, rate)]
-        return [check.SweepRow(plan.scope, plan.collectives[0], plan.sizes[0], 1.0, rate, rate, 0)]
+        return [check.Row(plan.scope, plan.collectives[0], plan.sizes[0], 1.0, rate, rate, 0)]
 
     def _say(self, after_s, *news):
         def say():

@@ -15,7 +15,7 @@ from batchgang_runtime.model.check_summary import BAD_NODE, MISCONFIGURED, Findi
 from batchgang_runtime.model.fleet import Fleet
 from batchgang_runtime.model.phrases import size
 from batchgang_runtime.protocol import check
-from batchgang_runtime.protocol.check import CheckNews, Sweep, SweepNote, SweepRow
+from batchgang_runtime.protocol.check import CheckNews, Row, Sweep, SweepNote
 from batchgang_runtime.system.output.console import STDOUT, Console
 
 _DEFAULT_ITERATIONS = {"gloo": 5, "nccl": 20}
@@ -93,9 +93,9 @@ class _Table:
         self.groups = 1  # that measure side by side at the moment
         self._result = result
         self._console = console
-        self._rows: list[SweepRow] = []
+        self._rows: list[Row] = []
         self._notes: list[str] = []
-        self._slowest: dict[tuple[str, str, int], SweepRow] = {}
+        self._slowest: dict[tuple[str, str, int], Row] = {}
         self._heard: Counter[tuple[str, str, int]] = Counter()
 
     @property
@@ -106,7 +106,7 @@ class _Table:
         if isinstance(news, SweepNote) and news.text not in self._notes:
             self._notes.append(news.text)
             self._console.warn(news.text)
-        if not isinstance(news, SweepRow):
+        if not isinstance(news, Row):
             return
         row = news
         key = (row.scope, row.collective, row.size_bytes)
@@ -118,7 +118,7 @@ class _Table:
         if self._heard[key] == self.groups:
             self._show(row)
 
-    def _show(self, row: SweepRow) -> None:
+    def _show(self, row: Row) -> None:
         last = self._rows[-1] if self._rows else None
         lines = [bench.render_row(row)]
         if not last or (last.scope, last.collective) != (row.scope, row.collective):

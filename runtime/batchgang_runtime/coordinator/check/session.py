@@ -74,7 +74,7 @@ class Session:
             # Once some nodes have ended a trial, the others' complaints are our doing.
             case CheckNews() if node in self._trials and not self._ending:
                 self._trials[node].add(now(), node, message)
-                if isinstance(message, check.SweepRow | check.SweepNote):
+                if isinstance(message, check.Row | check.SweepNote):
                     self.on_sweep_news(message)
 
     async def open(self) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from batchgang_runtime.model.bench import ELEMENT_BYTES, bus_bandwidth, whole_elements
 from batchgang_runtime.model.phrases import size as in_words
-from batchgang_runtime.protocol.check import Figures, Sweep, SweepNote, SweepRow
+from batchgang_runtime.protocol.check import Figures, Row, Sweep, SweepNote
 from batchgang_runtime.workers.check.collectives import BUFFERS, Operation, Team, prepare
 from batchgang_runtime.workers.check.device import Device
 
@@ -54,7 +54,7 @@ class Meter:
         ways = [self._one_way(rail, size, sender) for sender in (0, 1)] if each_way else []
         return Figures(size, rate, rate, *ways)
 
-    def sweep(self, plan: Sweep, on_rails: bool) -> Iterator[SweepRow | SweepNote]:
+    def sweep(self, plan: Sweep, on_rails: bool) -> Iterator[Row | SweepNote]:
         team = self._rail() if on_rails else self._everyone
         ranks, teams = len(team.members), self._procs if on_rails else 1
         sizes = [size for size in plan.sizes if size <= self._fitting_bytes]
@@ -70,7 +70,7 @@ class Meter:
                 size = elements * ELEMENT_BYTES
                 algbw = teams * size / seconds / 1e9
                 busbw = teams * bus_bandwidth(collective, size, seconds, ranks)
-                yield SweepRow(plan.scope, collective, size, seconds * 1e6, algbw, busbw, wrong)
+                yield Row(plan.scope, collective, size, seconds * 1e6, algbw, busbw, wrong)
 
     def _rail(self) -> Team:
         """The ranks with this one's local rank. All such groups at once cross only the network.
