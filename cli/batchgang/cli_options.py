@@ -64,6 +64,8 @@ def _parameter(option: Option) -> inspect.Parameter:
         help=option.help,
         show_default=False,
     )
-    annotation = str | None if option.metavar else bool
+    annotation: Any = str | None if option.metavar else bool
+    if option.is_repeatable:
+        annotation = list[str] | None
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(option.name, kind, default=default, annotation=annotation)

@@ -140,4 +140,6 @@ def _variables(options: JobOptions) -> dict[str, str]:
     if options.report:
         raise ConfigError("JobOptions.report is for commands: `wait` returns the report")
     changed = [each for each in OPTIONS if getattr(options, each.name) != each.default]
-    return option_variables({each.name: str(getattr(options, each.name)) for each in changed}, {})
+    return option_variables(
+        {each.name: each.texts_of(getattr(options, each.name)) for each in changed}, {}
+    )

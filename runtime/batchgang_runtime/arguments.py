@@ -29,7 +29,10 @@ def parse_arguments(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     for group, options in ((parser, OPTIONS), (bench, BENCH_OPTIONS)):
         for option in options:
             if option.metavar:
-                group.add_argument(*option.flags, metavar=option.metavar, help=option.help)
+                how = "append" if option.is_repeatable else "store"
+                group.add_argument(
+                    *option.flags, action=how, metavar=option.metavar, help=option.help
+                )
             else:
                 group.add_argument(*option.flags, action="store_true", help=option.help)
     flags, command = _split(argv)

@@ -98,8 +98,10 @@ def _option_variables(options: Mapping[str, object]) -> dict[str, str]:
         if name not in known:
             raise ConfigError(f"launch() has no option {name!r}", f"It has {', '.join(known)}.")
         if value is not None:
-            read_value(name, str(value), known[name].parse)
-            variables[known[name].variable] = str(value)
+            texts = known[name].texts_of(value)
+            for text in texts:
+                read_value(name, text, known[name].parse)
+            variables[known[name].variable] = "\n".join(texts)
     return variables
 
 

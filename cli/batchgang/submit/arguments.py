@@ -1,21 +1,19 @@
 """Reads the flags of `batchgang submit` that hold more than a word."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 
 from batchgang_runtime.model.errors import ConfigError
-
-_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
-_NUMBER = r"\d{1,12}(?:\.\d{1,6})?"
+from batchgang_runtime.model.options import seconds_in
 
 
 def parse_duration_s(text: str) -> int:
     """`5400`, `90m`, `1.5h` and `1h30m` are the same."""
-    plain = text.replace(" ", "").lower()
-    if not re.fullmatch(rf"{_NUMBER}|({_NUMBER}[dhms]){{1,4}}", plain, re.ASCII):
-        raise ConfigError(f"--timeout is {text[:80]!r}, but must be like 3600, 90m, 12h or 1d12h")
-    parts = re.findall(rf"({_NUMBER})([dhms]?)", plain)
-    return round(sum(float(number) * _UNIT_S[unit] for number, unit in parts))
+    with contextlib.suppress(ValueError):
+        if re.fullmatch(r"[\d. dhms]+", text, re.ASCII | re.IGNORECASE):
+            return round(min(seconds_in(text), 1e12))
+    raise ConfigError(f"--timeout is {text[:80]!r}, but must be like 3600, 90m, 12h or 1d12h")
 
 
 def parse_env(given: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:

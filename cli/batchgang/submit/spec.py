@@ -11,7 +11,7 @@ from typing import Any
 from batchgang.aws.limits import MOST_ATTEMPTS
 from batchgang_infra.names import TAG_TEXT
 from batchgang_runtime.model.errors import ConfigError
-from batchgang_runtime.model.options import OPTIONS, resolve_options
+from batchgang_runtime.model.options import OPTIONS, read_options, resolve_options
 
 DEFAULT_RETRIES = 1
 MAX_RETRIES = MOST_ATTEMPTS - 1
@@ -94,13 +94,12 @@ class JobSpec:
 def option_variables(flags: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, str]:
     """The job options that the user gave, and no others, so that the fleet's defaults hold."""
     resolve_options(flags, environ)
-    variables = {}
-    for option in OPTIONS:
-        given = flags.get(option.name)
-        text = "1" if given is True else given or environ.get(option.variable)
-        if text and option.name != "report":  # that file is on the submitter's machine
-            variables[option.variable] = text
-    return variables
+    given = read_options(OPTIONS, flags, environ)
+    return {
+        option.variable: "\n".join(option.texts_of(given[option.name]))
+        for option in OPTIONS
+        if option.name in given and option.name != "report"  # that file is on this machine
+    }
 
 
 def _check_passable(what: str, text: str, beside_bytes: int = 0) -> None:

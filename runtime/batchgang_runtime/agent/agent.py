@@ -14,7 +14,14 @@ from batchgang_runtime.model.state_machine import IllegalMoveError
 from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
 from batchgang_runtime.protocol.control import Finish, Hello, Kill, Signalled, Start, Stop, Stopped
-from batchgang_runtime.protocol.files import FindMark, MarkSought, Problem, Upload, Uploaded
+from batchgang_runtime.protocol.files import (
+    FindMark,
+    MarkSought,
+    Stage,
+    Staged,
+    Upload,
+    Uploaded,
+)
 from batchgang_runtime.protocol.hangs import StacksWanted, Survey, Views
 from batchgang_runtime.protocol.wire import Envelope, Message
 from batchgang_runtime.system.network.link import Link, LinkLostError
@@ -22,6 +29,7 @@ from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import in_background
 
 _OWN_STOP = Stop(job_failed=True)  # for a node that stops without an order
+_NEW_WORK = (FindMark, OpenCheck, CheckOrder, Stage, Start)
 
 
 class Agent:
@@ -40,11 +48,12 @@ class Agent:
         self._states = new_state_machine()
         self._generation = 0
         self._check: CheckProcess | None = None
+        self._staging: asyncio.Task[None] | None = None
         self._ranks: RankGroup | None = None
         self._out_of_grace = False
         self._stopping: asyncio.Task[tuple[int, ...]] | None = None
         self._keeping_files: asyncio.Task[None]
-        self._uploading: asyncio.Task[Problem | None] | None = None
+        self._uploading: asyncio.Task[Uploaded] | None = None
 
     @property
     def _state(self) -> State:
@@ -62,8 +71,8 @@ class Agent:
         self._link.close()
         await self._stop(_OWN_STOP)
         # A node that has lost the main node still saves what it has.
-        if await self._upload() is None:
-            await self._machine.files.tidy(all_ranks_ended=heard_verdict)
+        all_saved = (await self._upload()).problem is None
+        await self._machine.files.tidy(all_saved=all_saved, all_ranks_ended=heard_verdict)
         return verdict
 
     async def _follow_orders(self) -> Verdict:
@@ -89,9 +98,7 @@ class Agent:
         send = partial(self._link.send, generation=self._generation)
         own_address = self._link.local_address
         match order:
-            case FindMark() | OpenCheck() | CheckOrder() | Start() if (
-                self._state is State.SIGNALLED
-            ):
+            case _ if self._state is State.SIGNALLED and isinstance(order, _NEW_WORK):
                 pass  # the main node will hear of the signal, and wait for none of these
             case FindMark(number):
                 in_background(self._find_mark(number))
@@ -100,6 +107,9 @@ class Agent:
                 self._check = self._machine.open_check(own_address or main_address, send)
             case CheckOrder() if self._check:
                 self._check.pass_on(order)
+            case Stage():
+                self._begin(State.STAGING)
+                self._staging = in_background(self._stage())
             case Start(master_address=address):
                 self._begin(State.TRAINING)
                 own_address = own_address or address
@@ -111,7 +121,7 @@ class Agent:
             case Stop(job_failed):
                 if job_failed:
                     self._console.hurry()
-                if self._state in (State.CHECKING, State.TRAINING):
+                if self._state in (State.CHECKING, State.STAGING, State.TRAINING):
                     self._states.enter(State.STOPPING)
                 self._stop(order).add_done_callback(
                     lambda done: done.cancelled() or send(Stopped(done.result()))
@@ -121,7 +131,7 @@ class Agent:
             case Upload():
                 self._states.enter(State.UPLOADING)
                 self._upload().add_done_callback(
-                    lambda done: done.cancelled() or send(Uploaded(done.result()))
+                    lambda done: done.cancelled() or send(done.result())
                 )
 
     def _begin(self, state: State) -> None:
@@ -160,9 +170,16 @@ class Agent:
     async def _find_mark(self, number: int) -> None:
         self._send(MarkSought(await self._machine.files.find_mark(number)))
 
+    async def _stage(self) -> None:
+        problem = await self._machine.files.stage()
+        self._states.enter(State.IDLE)
+        self._send(Staged(problem))
+
     def _stop(self, order: Stop) -> "asyncio.Task[tuple[int, ...]]":
         """Joins the stop that is under way, if there is one. The result is the surviving pids."""
         if self._stopping is None:
+            if self._staging:
+                self._staging.cancel()
             self._stopping = in_background(self._end_processes(self._check, self._ranks, order))
             self._check = self._ranks = None
         return self._stopping
@@ -171,6 +188,8 @@ class Agent:
         self, check: CheckProcess | None, ranks: RankGroup | None, order: Stop
     ) -> tuple[int, ...]:
         survivors = []
+        if self._staging:
+            await asyncio.wait([self._staging])
         if check:
             survivors = await check.stop(order.kill_wait_s)
         elif ranks:
@@ -182,11 +201,11 @@ class Agent:
             self._states.enter(State.IDLE)
         return tuple(survivors)
 
-    def _upload(self) -> "asyncio.Task[Problem | None]":
+    def _upload(self) -> "asyncio.Task[Uploaded]":
         self._uploading = self._uploading or in_background(self._upload_the_rest())
         return self._uploading
 
-    async def _upload_the_rest(self) -> Problem | None:
+    async def _upload_the_rest(self) -> Uploaded:
         self._keeping_files.cancel()
         await asyncio.wait([self._keeping_files])
         return await self._machine.files.upload_the_rest()

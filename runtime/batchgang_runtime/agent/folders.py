@@ -34,7 +34,7 @@ class JobFolders:
         self._defaults: list[Path] = []
 
     def create_workspace(self) -> Path:
-        """Returns the folder for the code."""
+        """Returns the folder for the code, which is inside it."""
         runs = _make_named(SCRATCH_DIR, Path(self._scratch, RUNS))
         self._workspace = Path(tempfile.mkdtemp(prefix=f"{self._name}-", dir=runs))
         return _make(self._workspace / "code")
@@ -44,12 +44,16 @@ class JobFolders:
         if self._workspace:
             shutil.rmtree(self._workspace, ignore_errors=True)
 
+    def shared_checkpoints(self, shared: str, checkpoint_id: str | None = None) -> Path:
+        """The checkpoint folder of that id, by default of this job's."""
+        name = _as_folder_name(checkpoint_id) if checkpoint_id else self._name
+        return Path(shared, _LEAVES[CHECKPOINT_DIR], name)
+
     def create(self, environ: Mapping[str, str], checkpoint_id: str | None) -> dict[str, str]:
         """Returns the variables, as absolute paths."""
         chosen = {name: Path(environ[name]) for name in _LEAVES if environ.get(name)}
         if shared := environ.get(SHARED_DIR):
-            name = _as_folder_name(checkpoint_id) if checkpoint_id else self._name
-            chosen.setdefault(CHECKPOINT_DIR, Path(shared, _LEAVES[CHECKPOINT_DIR], name))
+            chosen.setdefault(CHECKPOINT_DIR, self.shared_checkpoints(shared, checkpoint_id))
         return {
             name: str(_make_named(name, chosen[name]) if name in chosen else self._default(leaf))
             for name, leaf in _LEAVES.items()

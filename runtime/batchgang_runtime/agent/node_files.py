@@ -1,20 +1,27 @@
-"""One node's files: it gets the job ready to run, and sees its outputs to S3."""
+"""One node's files, from getting the job ready to tidying up after it."""
 
-import asyncio
 import os
-import time
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
 
+from batchgang_runtime.agent import checkpoint_folder
 from batchgang_runtime.agent.folders import JobFolders
+from batchgang_runtime.agent.outputs import Outputs
 from batchgang_runtime.agent.requirements import install_requirements
+from batchgang_runtime.agent.staging import Staging
 from batchgang_runtime.launchers.pythons import pythons_for
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.node_job import NodeJob
-from batchgang_runtime.model.phrases import count
-from batchgang_runtime.model.variables import CHECKPOINT_DIR, OUTPUT_DIR, SHARED_DIR
+from batchgang_runtime.model.variables import (
+    CHECKPOINT_DIR,
+    SCRATCH_DIR,
+    SCRATCH_PATH,
+    SHARED_DIR,
+    SHARED_PATH,
+)
 from batchgang_runtime.protocol.files import (
     CHOSEN,
     LOCAL,
@@ -23,26 +30,30 @@ from batchgang_runtime.protocol.files import (
     Prepared,
     Problem,
     TransferError,
+    Uploaded,
 )
 from batchgang_runtime.system import checkpoint_files
 from batchgang_runtime.system.blocking import run_with_timeout
 from batchgang_runtime.system.program import Program
+from batchgang_runtime.system.tasks import now
 
 
 class NodeFiles:
     def __init__(self, job: NodeJob, program: Program) -> None:
         self.job = job  # whole once `prepare` has succeeded
         self._program = program
+        self._is_main = job.hello.node == job.hello.main_node
         self._folders = JobFolders(job)
-        self._ready = False
+        self._staging = Staging(program)
+        self._workspace: Path | None = None  # of a submitted job, as are its outputs
+        self._outputs: Outputs | None = None
 
     async def prepare(self) -> Prepared:
         """Fetches a submitted job, and makes the folders."""
+        deadline = now() + self.job.options.transfer_timeout
         try:
-            checkpoint_id = await self._fetch() if self.job.place else None
-            given = self.job.environ
-            create = partial(self._folders.create, given, checkpoint_id)
-            self._add_variables(await run_with_timeout(create))
+            file = await self._fetch(deadline) if self.job.place else JobFile([])
+            checkpoints = await self._make_folders(file, deadline)
         except TransferError as error:
             return Prepared(error.problem)
         except ConfigError as error:
@@ -51,10 +62,9 @@ class NodeFiles:
             summary = f"its folders cannot be made: {error.strerror or error}"
             advice = "Check the node's disk, and the shared file system."
             return Prepared(Problem(summary, advice, may_pass=True))
-        self._ready = True
-        kind = CHOSEN if given.get(CHECKPOINT_DIR) else SHARED if given.get(SHARED_DIR) else LOCAL
-        folder = self.job.environ[CHECKPOINT_DIR]
-        return Prepared(checkpoints=CheckpointPlace(folder, kind, bool(checkpoint_id)))
+        if self._workspace:
+            self._outputs = Outputs(self.job, Path.cwd(), self._workspace, self._program)
+        return Prepared(checkpoints=checkpoints)
 
     async def find_mark(self, number: int) -> str:
         """Returns why the main node's mark is not in the checkpoint folder, or "" if it is."""
@@ -65,49 +75,47 @@ class NodeFiles:
             return error.strerror or str(error)
         return ""
 
+    async def stage(self) -> Problem | None:
+        """Gets the data and runs the setup. Returns None if the ranks can start."""
+        problem = await self._staging.run(self.job)
+        if self._outputs and not problem:
+            await self._outputs.take_baseline()
+        return problem
+
     async def keep_mirroring(self) -> None:
         """Uploads a submitted job's outputs now and then, until it is cancelled."""
-        while self.job.place:
-            await asyncio.sleep(self.job.options.upload_interval)
-            try:
-                await self._mirror()
-            except TransferError as error:
-                self._program.console.warn(f"the outputs will be uploaded again, as {error}")
+        if self._outputs:
+            await self._outputs.keep_mirroring()
 
-    async def upload_the_rest(self) -> Problem | None:
-        """Returns None if S3 has all the outputs, or if there is nothing to upload."""
-        try:
-            if self.job.place and self._ready and (files := await self._mirror()):
-                self._program.console.say(f"{count(files, 'output file')} uploaded")
-        except TransferError as error:
-            self._program.console.warn(f"the outputs were not all uploaded: {error}")
-            return error.problem
-        return None
+    async def upload_the_rest(self) -> Uploaded:
+        return await self._outputs.upload_the_rest() if self._outputs else Uploaded()
 
-    async def tidy(self, *, all_ranks_ended: bool) -> None:
+    async def tidy(self, *, all_saved: bool, all_ranks_ended: bool) -> None:
         """Removes a submitted job's workspace, or another job's empty folders."""
+        await self._staging.close()
         try:
-            if self.job.place:
+            if self.job.place and all_saved:
                 timeout_s = self.job.options.transfer_timeout
                 await run_with_timeout(self._folders.remove_workspace, timeout_s)
             elif all_ranks_ended:
                 for folder in await run_with_timeout(self._folders.tidy):
-                    if self.job.hello.node == self.job.hello.main_node:
+                    if self._is_main:
                         self._program.console.say(f"the job wrote to {folder}")
         except OSError as error:
             self._program.console.warn(f"the job's folders were not tidied: {error}")
 
-    async def _fetch(self) -> str | None:
-        """Returns the job's checkpoint id."""
+    async def _fetch(self, deadline: float) -> JobFile:
         assert self.job.place
-        deadline = time.monotonic() + self.job.options.transfer_timeout
         code = await run_with_timeout(self._folders.create_workspace)
-        answer = await self._run_s3_worker("fetch", self.job.place.url, str(code))
+        self._workspace = code.parent
+        timeout_s = self.job.options.transfer_timeout
+        answer = await self._program.s3.run(timeout_s, "fetch", self.job.place.url, str(code))
         file = JobFile.from_json(answer["job"])
         self.job = replace(self.job, command=file.command)
         if file.code_key:
             os.chdir(code)
             self._add_variables({"PWD": str(code)})
+            await run_with_timeout(partial(self._make_links, code, file.links))
         self._add_variables(file.env | answer["secrets"])
         if file.requirements:
             self._program.console.say(f"installing {file.requirements}")
@@ -118,21 +126,61 @@ class NodeFiles:
                     children, python, file.requirements, overlay, environ, deadline
                 )
             )
-        return file.checkpoint_id
+        return file
 
-    async def _mirror(self) -> int:
-        job = self.job
-        assert job.place
-        prefix = job.place.node_outputs_prefix(job.hello.attempt, job.hello.node)
-        ledger = str(job.scratch / "uploaded.json")
-        return int(
-            await self._run_s3_worker(
-                "mirror", job.environ[OUTPUT_DIR], job.place.bucket, prefix, ledger
+    def _make_links(self, code: Path, links: Mapping[str, str]) -> None:
+        """They are not in the archive, which may hold no link that leads out of it."""
+        mounts = {SHARED_PATH: SHARED_DIR, SCRATCH_PATH: SCRATCH_DIR}
+        for name, target in links.items():
+            path = code / name
+            if not path.parent.resolve().is_relative_to(code) or os.path.lexists(path):
+                raise ConfigError(f"the link {name!r} has no place in the code", "Submit again.")
+            for mount, variable in mounts.items():
+                if Path(target).is_relative_to(mount) and (here := self.job.environ.get(variable)):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.symlink_to(here / Path(target).relative_to(mount))
+
+    async def _make_folders(self, file: JobFile, deadline: float) -> CheckpointPlace:
+        given, name = dict(self.job.environ), self.job.options.checkpoints
+        kind = CHOSEN if given.get(CHECKPOINT_DIR) else SHARED if given.get(SHARED_DIR) else LOCAL
+        own = Path.cwd() / name if name else None
+        if own:
+            await run_with_timeout(partial(checkpoint_folder.refuse_unless_a_folder, own))
+            if kind != CHOSEN and not (kind == SHARED and await self._is_in_a_copy(own)):
+                given[CHECKPOINT_DIR] = str(own)
+                kind = kind if self.job.place else CHOSEN
+        create = partial(self._folders.create, given, file.checkpoint_id)
+        self._add_variables(await run_with_timeout(create))
+        folder = Path(self.job.environ[CHECKPOINT_DIR])
+        if self._is_main and self.job.place:
+            await self._fill(folder, own, file.copy_checkpoints, deadline)
+        if own:
+            is_a_copy = await self._is_in_a_copy(own)
+            link = partial(checkpoint_folder.link_to_checkpoints, own, folder, is_a_copy=is_a_copy)
+            await run_with_timeout(link)
+        return CheckpointPlace(str(folder), kind, bool(file.checkpoint_id or file.copy_checkpoints))
+
+    async def _is_in_a_copy(self, own: Path) -> bool:
+        """Whether this is the node's own copy of a folder, and not the user's only one."""
+        shared = self.job.environ.get(SHARED_DIR)
+        parent = await run_with_timeout(own.parent.resolve)
+        return self.job.place is not None and not (shared and parent.is_relative_to(shared))
+
+    async def _fill(
+        self, folder: Path, own: Path | None, copy_of: str | None, deadline: float
+    ) -> None:
+        shared, earlier, mark = self.job.environ.get(SHARED_DIR), None, None
+        if shared:
+            usual = self._folders.shared_checkpoints(shared)
+            mark = usual.with_name(f".{usual.name}.filled")
+        if copy_of:
+            by_id = shared and not copy_of.startswith("/")
+            earlier = (
+                self._folders.shared_checkpoints(shared or "", copy_of) if by_id else Path(copy_of)
             )
-        )
-
-    async def _run_s3_worker(self, task: str, *arguments: str) -> Any:
-        return await self._program.s3.run(self.job.options.transfer_timeout, task, *arguments)
+            self._program.console.say(f"the checkpoints start as a copy of {earlier}")
+        fill = partial(checkpoint_folder.fill_once, folder, mark, earlier, own)
+        await run_with_timeout(partial(fill, self._program.console.warn), deadline - now())
 
     def _add_variables(self, variables: dict[str, str]) -> None:
         self.job = replace(self.job, environ={**self.job.environ, **variables})

@@ -1,7 +1,6 @@
 """Installs a job's requirements beside the image's packages, which stay as they are."""
 
 import os
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
@@ -10,6 +9,7 @@ from batchgang_runtime.model.phrases import describe_exit, shorten
 from batchgang_runtime.protocol.files import Problem, TransferError
 from batchgang_runtime.system.processes.capture import capture
 from batchgang_runtime.system.processes.children import Children
+from batchgang_runtime.system.tasks import now
 
 # An environment made from inside another does not see that one's packages unless told.
 _MAKE_OVERLAY = """
@@ -36,7 +36,7 @@ async def install_requirements(
     """Returns the variables under which the packages are found. Raises TransferError."""
 
     async def run(*argv: str) -> None:
-        code, output = await capture(children, argv, environ, deadline - time.monotonic())
+        code, output = await capture(children, argv, environ, deadline - now())
         if code == 0:
             return
         how = "ran out of --transfer-timeout" if code is None else describe_exit(code)

@@ -5,7 +5,7 @@ from enum import Enum
 from batchgang_runtime.model.state_machine import StateMachine
 from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
 from batchgang_runtime.protocol.control import Finish, Kill, Start, Stop
-from batchgang_runtime.protocol.files import FindMark, Upload
+from batchgang_runtime.protocol.files import FindMark, Stage, Upload
 from batchgang_runtime.protocol.hangs import Survey
 from batchgang_runtime.protocol.wire import Message
 
@@ -14,8 +14,9 @@ class State(Enum):
     PREPARING = "preparing"  # it fetches the job and makes its folders
     IDLE = "idle"  # it is ready, and nothing runs
     CHECKING = "checking"  # its check process runs
+    STAGING = "staging"  # it gets the data and runs the setup
     TRAINING = "training"  # its ranks were started
-    STOPPING = "stopping"  # it ends either of those
+    STOPPING = "stopping"  # it ends any of those three
     SIGNALLED = "signalled"  # it got a stop signal: it ends what runs, and starts nothing more
     UPLOADING = "uploading"  # it sends the rest of its outputs
     FINISHED = "finished"  # it has the verdict, or has lost the main node
@@ -23,8 +24,9 @@ class State(Enum):
 
 _MOVES: dict[State, set[State]] = {
     State.PREPARING: {State.IDLE, State.SIGNALLED, State.UPLOADING, State.FINISHED},
-    State.IDLE: {State.CHECKING, State.TRAINING, State.SIGNALLED, State.UPLOADING, State.FINISHED},
+    State.IDLE: set(State) - {State.PREPARING, State.IDLE, State.STOPPING},
     State.CHECKING: {State.STOPPING, State.SIGNALLED, State.FINISHED},
+    State.STAGING: {State.IDLE, State.STOPPING, State.SIGNALLED, State.FINISHED},
     State.TRAINING: {State.STOPPING, State.SIGNALLED, State.FINISHED},
     State.STOPPING: {State.IDLE, State.SIGNALLED, State.UPLOADING, State.FINISHED},
     State.SIGNALLED: {State.UPLOADING, State.FINISHED},
@@ -37,6 +39,7 @@ _EXPECTED: dict[type[Message], set[State]] = {
     FindMark: {State.IDLE, State.SIGNALLED},
     OpenCheck: {State.IDLE, State.SIGNALLED},
     CheckOrder: {State.CHECKING, State.SIGNALLED},
+    Stage: {State.IDLE, State.SIGNALLED},
     Start: {State.IDLE, State.SIGNALLED},
     Survey: {State.TRAINING, State.SIGNALLED},
     Stop: set(State) - {State.UPLOADING},

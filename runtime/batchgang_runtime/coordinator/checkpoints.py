@@ -8,7 +8,7 @@ from functools import partial
 
 from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
 from batchgang_runtime.model.phrases import count, numbered
-from batchgang_runtime.model.variables import DISK_IS_KEPT
+from batchgang_runtime.model.variables import CHECKPOINT_DIR, DISK_IS_KEPT
 from batchgang_runtime.model.verdict import Cause, Verdict, bad_node, misconfigured
 from batchgang_runtime.protocol.files import LOCAL, SHARED, CheckpointPlace, FindMark
 from batchgang_runtime.system import checkpoint_files
@@ -44,7 +44,10 @@ class Checkpoints:
         if not blind:
             seen = f", which all {count(gang.own.nodes, 'node')} see" * (gang.own.nodes > 1)
             holds = "; it holds earlier ones" * earlier
-            gang.console.say(f"checkpoints go to {folder}{seen}{holds}")
+            if own := gang.options.checkpoints:
+                gang.console.say(f"checkpoints in {own} go to {folder}{seen}{holds}")
+            else:  # only a script that reads the variable saves there
+                gang.console.say(f"${CHECKPOINT_DIR} is {folder}{seen}{holds}")
             if place.resumes and not earlier:
                 gang.console.warn("the job to resume left no checkpoint there")
         elif place.kind == SHARED:

@@ -27,7 +27,7 @@ from batchgang_runtime.model.options import DEFAULT_PORT
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Verdict
 from batchgang_runtime.protocol.control import Finish, Hello, Kill, Signalled
-from batchgang_runtime.protocol.files import MarkSought, Prepared, Problem, Uploaded
+from batchgang_runtime.protocol.files import MarkSought, Prepared, Problem, Staged, Uploaded
 from batchgang_runtime.protocol.hangs import StacksWanted
 from batchgang_runtime.protocol.wire import Envelope, Message
 from batchgang_runtime.system.network.link import Link
@@ -121,6 +121,9 @@ class Coordinator:
             if not gang.troubled and not job.bench:
                 enter(State.STOPPING)
                 await generation.end_check()
+        if not gang.troubled and not job.bench and generation.number == 0:
+            enter(State.STAGING)
+            await self._transfers.stage(gang)
         if not gang.troubled and not job.bench:
             enter(State.TRAINING)
             await generation.train(self._check.p2p_limit if self._check else None)
@@ -133,16 +136,16 @@ class Coordinator:
     async def _save(self, verdict: Verdict) -> Report:
         """The report goes before the outputs too, in case the node is killed while it uploads."""
         self._states.enter(State.UPLOADING)
-        failed_uploads = {}
+        uploads = {}
         if self._job.place:
             await asyncio.wait([self._save_early(verdict)], timeout=_REPORT_HEAD_START_S)
-            failed_uploads = await self._transfers.upload_outputs(self._gang)
-        return await self._program.reports.save_final(self._report(verdict, failed_uploads))
+            uploads = await self._transfers.upload_outputs(self._gang)
+        return await self._program.reports.save_final(self._report(verdict, uploads))
 
-    def _report(self, verdict: Verdict, failed_uploads: Mapping[int, Problem]) -> Report:
+    def _report(self, verdict: Verdict, uploads: Mapping[int, Uploaded]) -> Report:
         generation, check = self._generation, self._check
         return Report(
-            judge_job(verdict, generation.number, self._restart_was_futile, failed_uploads),
+            judge_job(verdict, generation.number, self._restart_was_futile, uploads),
             check.summary if check else None,
             self._job.run_id,
             self._job.hello.attempt,
@@ -177,10 +180,14 @@ class Coordinator:
                 self._transfers.on_prepared(node, message)
                 if message.problem:
                     self._gang.fail(verdicts.not_prepared(node, message.problem))
-            case MarkSought(problem):
-                self._checkpoints.on_answer(node, problem)
-            case Uploaded(problem):
-                self._transfers.on_uploaded(node, problem)
+            case MarkSought(why_not):
+                self._checkpoints.on_answer(node, why_not)
+            case Staged(problem=None):
+                self._transfers.on_staged(node)
+            case Staged(problem=Problem() as problem):
+                self._gang.fail(verdicts.not_staged(node, problem))
+            case Uploaded():
+                self._transfers.on_uploaded(node, message)
             case StacksWanted():
                 self._stack_requests.print_stacks()
             case Signalled(number):

@@ -5,7 +5,7 @@ from enum import Enum
 from batchgang_runtime.model.state_machine import StateMachine
 from batchgang_runtime.protocol.check import CheckNews
 from batchgang_runtime.protocol.control import Exited, Signalled, Stopped
-from batchgang_runtime.protocol.files import MarkSought, Prepared, Uploaded
+from batchgang_runtime.protocol.files import MarkSought, Prepared, Staged, Uploaded
 from batchgang_runtime.protocol.groups import GroupNews
 from batchgang_runtime.protocol.hangs import StacksWanted, Views, Waiting
 from batchgang_runtime.protocol.wire import Message
@@ -15,6 +15,7 @@ class State(Enum):
     JOINING = "joining"  # not every node is here yet
     PREPARING = "preparing"  # nodes fetch the job, and prove the checkpoint folder
     CHECKING = "checking"  # the check runs, or the bandwidth test
+    STAGING = "staging"  # nodes get their data and run their setup
     TRAINING = "training"  # the command runs
     STOPPING = "stopping"  # nodes end the processes of the check or of the command
     UPLOADING = "uploading"  # nodes upload their outputs, and the report is saved
@@ -23,11 +24,18 @@ class State(Enum):
 
 _MOVES: dict[State, set[State]] = {
     State.JOINING: {State.PREPARING, State.STOPPING},
-    State.PREPARING: {State.CHECKING, State.TRAINING, State.STOPPING},
+    State.PREPARING: {State.CHECKING, State.STAGING, State.STOPPING},
     State.CHECKING: {State.STOPPING},
+    State.STAGING: {State.TRAINING, State.STOPPING},
     State.TRAINING: {State.STOPPING},
-    # Training follows the check, and either follows a restart. Trouble in a stop brings another.
-    State.STOPPING: {State.CHECKING, State.TRAINING, State.STOPPING, State.UPLOADING},
+    # The check ends with a stop, and so does each generation. Trouble in a stop brings another.
+    State.STOPPING: {
+        State.CHECKING,
+        State.STAGING,
+        State.TRAINING,
+        State.STOPPING,
+        State.UPLOADING,
+    },
     State.UPLOADING: {State.FINISHED},
     State.FINISHED: set(),
 }
@@ -41,6 +49,7 @@ _WHILE_RANKS_LIVE = {State.TRAINING, State.STOPPING}
 _EXPECTED: dict[type[Message], set[State]] = {
     Prepared: {State.JOINING, State.PREPARING, *_ENDING},
     MarkSought: {State.PREPARING, *_ENDING},
+    Staged: {State.STAGING, State.STOPPING},
     CheckNews: {State.CHECKING, State.STOPPING},
     Exited: _WHILE_RANKS_LIVE,
     GroupNews: _WHILE_RANKS_LIVE,

@@ -4,6 +4,7 @@
 into the job's. The rest of the runtime only records.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,12 +12,14 @@ from batchgang_runtime.diagnosis import blame, last_collectives, verdicts
 from batchgang_runtime.diagnosis.events import Event, Fault
 from batchgang_runtime.diagnosis.group_joins import HOW_TO_JOIN, GroupJoins
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
+from batchgang_runtime.diagnosis.left_behind import describe_left_behind
 from batchgang_runtime.diagnosis.restarts import can_restart
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.model.verdict import (
     EARLIER_WARNING,
+    LEFT_BEHIND,
     NOT_SAVED,
     RESTARTED,
     STACKS_SAVED,
@@ -27,7 +30,7 @@ from batchgang_runtime.model.verdict import (
     Verdict,
     failed,
 )
-from batchgang_runtime.protocol.files import Problem
+from batchgang_runtime.protocol.files import OVER_THE_LIMIT, LeftBehind, Uploaded
 from batchgang_runtime.protocol.hangs import folder_name
 
 
@@ -67,15 +70,15 @@ def stacks_for_report(verdict: Verdict, record: Record) -> str:
 
 
 def judge_job(
-    last: Verdict, restarts: int, futile: bool, failed_uploads: Mapping[int, Problem]
+    last: Verdict, restarts: int, futile: bool, uploads: Mapping[int, Uploaded]
 ) -> Verdict:
     """`futile` says that restarts were left, but the same failure came twice."""
     verdict = _with_restarts(last, restarts, futile) if restarts else last
-    if not failed_uploads:
-        return verdict
-    nodes, first = numbered("node", failed_uploads), failed_uploads[min(failed_uploads)]
-    what = f"the outputs of {nodes} were not all uploaded: {first.summary}"
-    return with_save_failure(verdict, what, first.advice)
+    if problems := {node: each.problem for node, each in uploads.items() if each.problem}:
+        nodes, first = numbered("node", problems), problems[min(problems)]
+        what = f"the outputs of {nodes} were not all uploaded: {first.summary}"
+        verdict = with_save_failure(verdict, what, first.advice)
+    return _with_files_left_behind(verdict, uploads)
 
 
 def with_save_failure(verdict: Verdict, what: str, advice: str = "") -> Verdict:
@@ -129,3 +132,21 @@ def _with_restarts(verdict: Verdict, restarts: int, futile: bool) -> Verdict:
     if futile:
         text += " It failed the same way twice with no progress between, so no more were tried."
     return verdict.with_notes(Note(RESTARTED, text))
+
+
+def _with_files_left_behind(verdict: Verdict, uploads: Mapping[int, Uploaded]) -> Verdict:
+    by_reason: dict[str, dict[int, LeftBehind]] = defaultdict(dict)
+    for node in sorted(uploads):
+        for each in uploads[node].left_behind:
+            by_reason[each.reason][node] = each
+    texts = [
+        f"On {numbered('node', by_node)}, {describe_left_behind(list(by_node.values()))}"
+        for by_node in by_reason.values()
+    ]
+    if verdict.outcome is Outcome.SUCCEEDED:
+        if OVER_THE_LIMIT in by_reason:
+            verdict = replace(verdict, summary=f"{verdict.summary}, but files were LEFT BEHIND")
+        absent = [set(each.absent) for each in uploads.values()]
+        nowhere = sorted(set.intersection(*absent)) if absent else []
+        texts += [f"No node has {path}, which --output names." for path in nowhere]
+    return verdict.with_notes(*(Note(LEFT_BEHIND, text) for text in texts))

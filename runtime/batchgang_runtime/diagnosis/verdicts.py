@@ -256,10 +256,14 @@ def not_prepared(node: int, problem: Problem) -> Verdict:
     return misconfigured(Cause.NOT_PREPARED, summary, [], problem.advice, problem.evidence)
 
 
-def not_prepared_in_time(nodes: Collection[int]) -> Verdict:
+def not_staged(node: int, problem: Problem) -> Verdict:
+    return replace(not_prepared(node, problem), cause=Cause.NOT_STAGED)
+
+
+def not_prepared_in_time(nodes: Collection[int], cause: Cause = Cause.NOT_PREPARED) -> Verdict:
     summary = f"{numbered('node', nodes)} did not get ready in time"
     advice = "If that is only slow, raise --transfer-timeout."
-    return bad_node(Cause.NOT_PREPARED, summary, nodes, advice)
+    return bad_node(cause, summary, nodes, advice)
 
 
 # What a child concludes when it has no main node to ask.

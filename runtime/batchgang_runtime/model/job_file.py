@@ -8,7 +8,22 @@ import json
 from dataclasses import asdict, dataclass, field, fields
 
 JOB_URL = "BATCHGANG_JOB_URL"
-VERSION = 1
+
+# What this runtime can do that the first release could not. An older one ignores what it does not
+# know, so a job lists those that it needs, and a cluster's description those that its images have.
+FEATURES = (
+    "output",
+    "output_limit",
+    "checkpoints",
+    "data",
+    "setup",
+    "setup_timeout",
+    "from",
+    "links",
+)
+
+# A job that needs a feature has version 2, so that the first release refuses it too.
+VERSION, _VERSION_WITH_NEEDS = 1, 2
 
 
 @dataclass(frozen=True)
@@ -19,9 +34,13 @@ class JobFile:
     code_key: str | None = None  # of a .tar.gz in the same bucket, which becomes the working folder
     requirements: str | None = None  # a file for pip, relative to the working folder
     checkpoint_id: str | None = None  # names the checkpoint folder; by default the job's own
+    copy_checkpoints: str | None = None  # a folder's id or absolute path, to start from a copy of
+    links: dict[str, str] = field(default_factory=dict)  # into /shared or /scratch, by their path
+    needs: list[str] = field(default_factory=list)  # of FEATURES
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)})
+        version = _VERSION_WITH_NEEDS if self.needs else VERSION
+        return json.dumps({"version": version, **asdict(self)})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "JobFile":
@@ -29,9 +48,9 @@ class JobFile:
         data = json.loads(text)
         if not isinstance(data, dict) or not isinstance(data.get("command"), list):
             raise ValueError("it names no command")
-        if data.get("version") != VERSION:
+        if data.get("version") not in (VERSION, _VERSION_WITH_NEEDS):
             raise ValueError(
-                f"its version is {data.get('version')}, and this image reads {VERSION}"
+                f"its version is {data.get('version')}, and this image reads {_VERSION_WITH_NEEDS}"
             )
         return cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
 

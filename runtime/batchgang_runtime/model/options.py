@@ -1,8 +1,12 @@
 """The job options, declared once for `batchgang-node` and every command that starts it."""
 
+import contextlib
+import itertools
 import math
+import os
+import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -12,6 +16,9 @@ DEFAULT_PORT = 29400
 MOST_NODES = 1000  # Batch's default quota
 MOST_PROCS = 1024
 _MAX_NUMBER = 10_000_000
+_MAX_BYTES = 2**52
+_DECIMAL = r"\d{1,12}(?:\.\d{1,6})?"
+_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 # A parser raises ValueError with what it expected.
 Parser = Callable[[str], Any]
@@ -40,6 +47,34 @@ def number(unit: str, low: float) -> Parser:
     return parse
 
 
+def seconds_in(text: str) -> float:
+    """`5400`, `90m`, `1.5h` and `1h 30m` are the same. Raises ValueError."""
+    plain = text.strip().lower()
+    if re.fullmatch(rf"({_DECIMAL} ?[dhms] ?){{1,4}}", plain, re.ASCII):
+        parts = re.findall(rf"({_DECIMAL}) ?([dhms])", plain)
+        return sum(float(amount) * _UNIT_S[unit] for amount, unit in parts)
+    return float(plain)
+
+
+def duration(low: float) -> Parser:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if low <= (seconds := seconds_in(text)) <= _MAX_NUMBER:
+                return seconds
+        raise ValueError(
+            f"a number of seconds from {low:g} to {_MAX_NUMBER}, or a time like 90s, 10m or 2h"
+        )
+
+    return parse
+
+
+def byte_size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,6})?) ?(?:([KMGT])I?)?B?", text.strip().upper())
+    if not found:
+        raise ValueError("a size like 0, 500M, 256G or 1.5T")
+    return min(int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " ")), _MAX_BYTES)
+
+
 def one_of(*choices: str) -> Parser:
     def parse(text: str) -> str:
         if text.strip().lower() not in choices:
@@ -59,6 +94,34 @@ def switch(text: str) -> bool:
 def _path(text: str) -> str:
     if not text:
         raise ValueError("a path")
+    return text
+
+
+def _job_path(text: str) -> str:
+    """As the job sees it: `out/`, `./out` and `out` are the same."""
+    if not text.strip() or not text.isprintable() or text.startswith("~") or "$" in text:
+        raise ValueError("a path on the node, relative to the working folder, with no ~ or $")
+    return posixpath.normpath(text)
+
+
+def _job_folder(text: str) -> str:
+    """One that we put something in the place of."""
+    path = _job_path(text)
+    if path == "." or path.startswith("/") or path.split("/")[0] == "..":
+        raise ValueError("a folder inside the working folder, such as out")
+    return path
+
+
+def _data(text: str) -> str:
+    folder, _, place = text.partition("=s3://")
+    if not re.fullmatch(r"[\w.-]{3,255}(/.*)?", place, re.ASCII):
+        raise ValueError("like data=s3://bucket/prefix")
+    return f"{_job_folder(folder)}=s3://{place}"
+
+
+def _command(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("a shell command")
     return text
 
 
@@ -92,30 +155,28 @@ class JobOptions:
     )
     check_timeout: float | None = option(
         None,
-        number("seconds", 0.1),
-        "S",
-        "Seconds without progress after which the check has hung. Default: 60, on GPUs 180.",
+        duration(0.1),
+        "TIME",
+        "Time without progress after which the check has hung. Default: 60, on GPUs 180.",
     )
     check_python: str | None = option(
         None, _path, "FILE", "The Python whose torch runs the check. Default: the command's."
     )
     join_timeout: float = option(
-        1800.0, number("seconds", 0.1), "S", "Seconds to wait for every node to join."
+        1800.0, duration(0.1), "TIME", "Time to wait for every node to join."
     )
-    node_timeout: float = option(
-        30.0, number("seconds", 0.1), "S", "Seconds of silence after which a node is lost."
-    )
+    node_timeout: float = option(30.0, duration(0.1), "TIME", "Silence after which a node is lost.")
     hang_timeout: float = option(
         600.0,
-        number("seconds", 0),
-        "S",
-        "Seconds without progress after which a hung job is stopped; 0 never stops one.",
+        duration(0),
+        "TIME",
+        "Time without progress after which a hung job is stopped; 0 never stops one.",
     )
     restarts: int = option(
         0, whole_number(0, 1000), "N", "Restart every rank on the same machines, up to N times."
     )
     grace: float = option(
-        20.0, number("seconds", 0), "S", "Seconds from SIGTERM to SIGKILL when ranks are stopped."
+        20.0, duration(0), "TIME", "Time from SIGTERM to SIGKILL when ranks are stopped."
     )
     no_framework_defaults: bool = option(
         False,
@@ -134,12 +195,12 @@ class JobOptions:
     )
     transfer_timeout: float = option(
         1800.0,
-        number("seconds", 0.1),
-        "S",
-        "Seconds that a submitted job's node may take to get its code and packages, or to upload.",
+        duration(0.1),
+        "TIME",
+        "Time that a node may take to get its code and packages, to get its data, or to upload.",
     )
     upload_interval: float = option(
-        30.0, number("seconds", 0.1), "S", "Seconds between uploads of a submitted job's outputs."
+        30.0, duration(0.1), "TIME", "Time between uploads of a submitted job's outputs."
     )
     port: int | None = option(
         None,
@@ -148,11 +209,41 @@ class JobOptions:
         f"Where the main node listens. Default: {DEFAULT_PORT}; local picks a free port.",
     )
     report: str | None = option(None, _path, "FILE", "Write the verdict to this file as JSON.")
+    output: tuple[str, ...] = option(
+        (),
+        _job_path,
+        "PATH",
+        "A file or folder to keep, uploaded while the job runs. Repeatable. "
+        "Default: what the job made in its working folder, at its end.",
+    )
+    output_limit: int | None = option(
+        None,
+        byte_size,
+        "SIZE",
+        "The most that a node uploads of its working folder when there is no --output; "
+        "0 uploads none of it. Default: 256G.",
+    )
+    checkpoints: str | None = option(
+        None,
+        _job_folder,
+        "DIR",
+        "The script's own checkpoint folder. It is the same on every node and in every attempt.",
+    )
+    data: tuple[str, ...] = option(
+        (), _data, "DIR=S3_URL", "Put this S3 prefix at DIR on every node first. Repeatable."
+    )
+    setup: str | None = option(
+        None, _command, "COMMAND", "A shell command for each node, after --data and before ranks."
+    )
+    setup_timeout: float = option(1800.0, duration(0.1), "TIME", "Time that --setup may take.")
 
 
 @dataclass(frozen=True)
 class Option:
-    """How one option is spelled and read. A switch has no `metavar`."""
+    """How one option is spelled and read. A switch has no `metavar`.
+
+    The variable of a repeatable option has one value on each line.
+    """
 
     name: str
     default: Any
@@ -171,6 +262,10 @@ class Option:
         return [self.short, self.flag] if self.short else [self.flag]
 
     @property
+    def is_repeatable(self) -> bool:
+        return isinstance(self.default, tuple)
+
+    @property
     def variable(self) -> str:
         return self.prefix + self.name.upper()
 
@@ -180,6 +275,14 @@ class Option:
             return self.about
         shown = self.default if isinstance(self.default, str) else f"{self.default:g}"
         return f"{self.about} Default: {shown}."
+
+    def texts_of(self, value: Any) -> list[str]:
+        """Spells a value as every version reads it, so a time is in seconds."""
+        if self.is_repeatable and not isinstance(value, str | os.PathLike):
+            return list(map(str, value))
+        if isinstance(value, bool):
+            return [str(int(value))]
+        return [str(value).removesuffix(".0") if isinstance(value, float) else str(value)]
 
 
 def declared(kind: Any, prefix: str) -> tuple[Option, ...]:
@@ -200,23 +303,39 @@ def read_value(source: str, text: str, parse: Parser, advice: str = "") -> Any:
 
 
 def resolve_options(flags: Mapping[str, Any], environ: Mapping[str, str]) -> JobOptions:
-    return JobOptions(**read_options(OPTIONS, flags, environ))
+    options = JobOptions(**read_options(OPTIONS, flags, environ))
+    folders = [(f"--data {each}", each.partition("=s3://")[0]) for each in options.data]
+    if options.checkpoints:
+        folders.append((f"--checkpoints {options.checkpoints}", options.checkpoints))
+    for (one, outer), (other, inner) in itertools.permutations(folders, 2):
+        if f"{inner}/".startswith(f"{outer}/"):
+            raise ConfigError(f"{one} and {other} overlap", "Give each a folder of its own.")
+    return options
 
 
 def read_options(
     options: Sequence[Option], flags: Mapping[str, Any], environ: Mapping[str, str]
 ) -> dict[str, Any]:
-    """A flag wins over its variable. `flags` holds text, or True for a switch that was given."""
+    """A flag wins over its variable.
+
+    `flags` holds text, a list of texts if it is repeatable, or True for a switch that was given.
+    """
     values: dict[str, Any] = {}
     for each in options:
         given = flags.get(each.name)
         if given is True:
             values[each.name] = True
-        elif isinstance(given, str):
-            values[each.name] = read_value(each.flag, given, each.parse)
+        elif isinstance(given, str) or given:
+            values[each.name] = _read(each, each.flag, [given] if isinstance(given, str) else given)
         elif text := environ.get(each.variable):
-            values[each.name] = read_value(each.variable, text, each.parse)
+            lines = filter(None, text.splitlines()) if each.is_repeatable else [text]
+            values[each.name] = _read(each, each.variable, lines)
     return values
+
+
+def _read(option: Option, source: str, texts: Iterable[str]) -> Any:
+    values = [read_value(source, text, option.parse) for text in texts]
+    return tuple(dict.fromkeys(values)) if option.is_repeatable else values[0]
 
 
 def report_option(flags: Mapping[str, Any], environ: Mapping[str, str]) -> str | None:
@@ -230,5 +349,6 @@ def option_flags(values: object, options: Sequence[Option] = OPTIONS) -> list[st
     for each in options:
         value = getattr(values, each.name)
         if value != each.default:
-            flags.append(f"{each.flag}={value}" if each.metavar else each.flag)
+            texts = each.texts_of(value)
+            flags += [f"{each.flag}={text}" if each.metavar else each.flag for text in texts]
     return flags

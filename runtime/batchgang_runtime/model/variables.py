@@ -5,6 +5,7 @@ CHECKPOINT_DIR = "BATCHGANG_CHECKPOINT_DIR"
 SHARED_DIR = "BATCHGANG_SHARED_DIR"
 SCRATCH_DIR = "BATCHGANG_SCRATCH_DIR"
 DISK_IS_KEPT = "BATCHGANG_DISK_IS_KEPT"  # 1 where the node's own disk outlives the attempt
+SHARED_PATH, SCRATCH_PATH = "/shared", "/scratch"  # where a cluster has those two
 RUNS = "batchgang-runs"  # holds a folder for each job
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"

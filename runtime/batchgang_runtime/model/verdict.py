@@ -49,6 +49,7 @@ class Cause(str, Enum):
     PROCESS_SURVIVED = "process_survived"
 
     NOT_PREPARED = "not_prepared"
+    NOT_STAGED = "not_staged"
     CHECKPOINTS_NOT_SHARED = "checkpoints_not_shared"
     CHECK_FAILED = "check_failed"
     BAD_INPUT = "bad_input"
@@ -76,6 +77,8 @@ EARLIER_WARNING = "earlier_warning"
 UNRELATED_COPIES = "unrelated_copies"
 RESTARTED = "restarted"
 NOT_SAVED = "not_saved"
+LEFT_BEHIND = "left_behind"
+UNEVEN_FILES = "uneven_files"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,10 @@ ANSWER_MARK = "batchgang-answer:"  # an image's own start-up code may print besi
 # Where the checkpoint folder is: on the shared file system, where the user put it, or on the node.
 SHARED, CHOSEN, LOCAL = "shared", "chosen", "local"
 
+# Why a file is left behind.
+OVER_THE_LIMIT, CREDENTIALS = "over-the-limit", "credentials"
+OUTER_LINK, UNREADABLE = "outer-link", "unreadable"
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -28,7 +32,7 @@ class TransferError(Exception):
 class CheckpointPlace:
     folder: str = ""
     kind: str = LOCAL
-    resumes: bool = False  # it is another job's
+    resumes: bool = False  # it is another job's, or a copy of that
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,32 @@ class MarkSought(Message):
 
 
 @dataclass(frozen=True)
+class Stage(Message):
+    """Get the job's data and run its setup. It comes once, between the check and the ranks."""
+
+
+@dataclass(frozen=True)
+class Staged(Message):
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
 class Upload(Message):
     """From the main node, once every rank has ended."""
 
 
 @dataclass(frozen=True)
+class LeftBehind:
+    """Files that the job made and that stay on the node, all for one reason."""
+
+    reason: str
+    files: int
+    size_bytes: int
+    largest: tuple[str, ...]  # the first few
+
+
+@dataclass(frozen=True)
 class Uploaded(Message):
-    problem: Problem | None = None
+    problem: Problem | None = None  # why S3 lacks some of the outputs
+    left_behind: tuple[LeftBehind, ...] = ()
+    absent: tuple[str, ...] = ()  # the paths of --output that this node does not have

@@ -12,11 +12,14 @@ from pathlib import Path
 
 def main(task: str, *arguments: str) -> None:
     from batchgang_runtime.protocol.files import ANSWER_MARK, TransferError
-    from batchgang_runtime.workers.s3 import fetch, outputs
+    from batchgang_runtime.workers.s3 import data, fetch, outputs, scan
 
     tasks: dict[str, Callable[..., object]] = {
         "fetch": fetch.fetch_job,
         "await-request": fetch.await_request,
+        "stage": data.stage_data,
+        "baseline": scan.write_baseline,
+        "left-behind": scan.find_left_behind,
         "mirror": outputs.mirror,
         "put": outputs.put_file,
     }

@@ -19,7 +19,7 @@ def test_options_survive_the_trip_through_flags():
     assert (resolve_options(flags, {}), command) == (options, ["run"])
 
 
-@pytest.mark.parametrize("value", ["nan", "inf", "-1", "1e99", "10s", ""])
+@pytest.mark.parametrize("value", ["nan", "inf", "-1", "1e99", "10 parsecs", "1 5h", ""])
 def test_a_bad_number_names_its_flag(value):
     with pytest.raises(ConfigError, match=r"^--grace is"):
         resolve_options({"grace": value}, {})

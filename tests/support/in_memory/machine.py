@@ -1,15 +1,16 @@
 """Stand-ins for a node's processes, which say what the real ones do and take fake time."""
 
 import asyncio
+import json
 import signal
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from batchgang_runtime.agent.node_files import NodeFiles
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.protocol import check, hangs
 from batchgang_runtime.protocol.control import Exited
-from batchgang_runtime.protocol.files import Problem, TransferError
+from batchgang_runtime.protocol.files import LeftBehind, Problem, TransferError
 from batchgang_runtime.protocol.probe import WORLD, Wait, pack
 from batchgang_runtime.system.tasks import now
 
@@ -30,6 +31,7 @@ class Behaviour:
     fetch_problem: Problem | None = None
     upload_s: float = 1.0
     upload_problem: Problem | None = None
+    left_behind: tuple[LeftBehind, ...] = ()
     report_s: float = 0.5  # of its upload
 
 
@@ -184,12 +186,20 @@ class FakeS3:
         if task == "mirror":
             await _take(behaviour.upload_s, timeout_s, behaviour.upload_problem)
             self.uploaded_at = began_at
-            return 1
+            return {"files": 1, "left_behind": list(map(as_json, behaviour.left_behind))}
+        if task == "baseline":
+            return await _take(0.1, timeout_s)
+        if task == "left-behind":
+            return list(map(as_json, behaviour.left_behind))
         return await _take(timeout_s + 1, timeout_s)  # nobody asks for stacks
 
     async def put(self, text, bucket, key):
         await _take(self._node.behaviour.report_s, 60)
         self._objects.append(text)
+
+
+def as_json(record):
+    return json.loads(json.dumps(asdict(record)))
 
 
 async def _take(seconds, timeout_s, problem=None):

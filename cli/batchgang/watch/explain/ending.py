@@ -12,6 +12,7 @@ from batchgang_runtime.model.phrases import describe_exit
 from batchgang_runtime.model.verdict import (
     EXIT_BAD_NODE,
     EXIT_MISCONFIGURED,
+    LEFT_BEHIND,
     NOT_SAVED,
     Cause,
     Note,
@@ -26,6 +27,7 @@ from batchgang_runtime.model.verdict import (
 
 _EXIT_KILLED = 137
 _INCOMPLETE = Note(NOT_SAVED, "The outputs in S3 may be incomplete.")
+_OF_OUTPUTS = (NOT_SAVED, LEFT_BEHIND)
 _TIMED_OUT = "attempt duration exceeded timeout"
 _HOST_LOST = "Host EC2"
 _EXITED = "Essential container in task exited"  # what Batch says of every exit
@@ -54,7 +56,7 @@ def without_a_report(job: Job, verdict: Verdict) -> Verdict:
 
 def _notes_on_outputs(job: Job, main: NodeRun, reported: Verdict | None) -> list[Note]:
     """They hold even where Batch's reason, such as a cancel, replaces the report's verdict."""
-    notes = [each for each in reported.notes if each.kind == NOT_SAVED] if reported else []
+    notes = [each for each in reported.notes if each.kind in _OF_OUTPUTS] if reported else []
     was_killed = main.exit_code == _EXIT_KILLED or _HOST_LOST in main.reason
     return [*notes, _INCOMPLETE] if job.place and main.started_ms and was_killed else notes
 

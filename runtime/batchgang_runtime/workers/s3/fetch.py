@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from batchgang_runtime.model.job_file import JobFile, JobPlace
+from batchgang_runtime.model.job_file import FEATURES, JobFile, JobPlace
 from batchgang_runtime.protocol.files import Problem, TransferError
 from batchgang_runtime.workers.s3.aws import Progress, client, explained
 from batchgang_runtime.workers.s3.unpack import unpack
@@ -21,6 +21,8 @@ def fetch_job(url: str, folder: str) -> dict[str, object]:
         text = s3.get_object(Bucket=place.bucket, Key=place.job_file_key)["Body"].read()
     try:
         job = JobFile.from_json(text)
+        if lacking := [each for each in job.needs if each not in FEATURES]:
+            raise ValueError(f"it needs {', '.join(lacking)}, which this image's batchgang lacks")
     except ValueError as why:
         advice = "Submit with the version of batchgang that built the image, or deploy again."
         raise TransferError(Problem(f"{url}job.json cannot be used: {why}", advice)) from None

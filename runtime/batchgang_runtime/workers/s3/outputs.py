@@ -1,39 +1,22 @@
 """What a node writes to S3: a mirror of its output folder, and single files."""
 
-import errno
-import os
-import stat
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from batchgang_runtime.model import tags
+from batchgang_runtime.model.output_keys import key_of
+from batchgang_runtime.model.output_plan import OutputPlan
 from batchgang_runtime.model.phrases import shorten
-from batchgang_runtime.protocol.files import Problem, TransferError
-from batchgang_runtime.workers.s3.aws import Progress, client, explained, notice
+from batchgang_runtime.protocol.files import Problem, TransferError, Uploaded
+from batchgang_runtime.workers.s3.aws import Progress, client, explained
 from batchgang_runtime.workers.s3.ledger import IN_DOUBT, Ledger, Stamp
+from batchgang_runtime.workers.s3.scan import Scan, scan_outputs
 from batchgang_runtime.workers.s3.snapshot import FileFaultError, Snapshot
 
 _ADVICE = "Check that the job's role may write to the bucket."
 _FILES_AT_ONCE = 8
 _PARTS_AT_ONCE = 16  # of 8 MiB each, in memory
 _MOST_KEY_BYTES = 1024
-_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-
-
-@dataclass
-class _Scan:
-    """By name under the folder."""
-
-    files: dict[str, Stamp] = field(default_factory=dict)
-    faults: dict[str, str] = field(default_factory=dict)
-    outer_links: list[str] = field(default_factory=list)
-    is_whole: bool = True  # if not, a file that it lacks may only have moved
-
-    def note_error(self, name: str, error: OSError) -> None:
-        self.is_whole = False
-        if error.errno not in _LEADS_NOWHERE:
-            self.faults[name] = error.strerror or str(error)
 
 
 def put_file(path: str, bucket: str, key: str) -> None:
@@ -41,29 +24,44 @@ def put_file(path: str, bucket: str, key: str) -> None:
         client("s3", patient=False).put_object(Bucket=bucket, Key=key, Body=Path(path).read_bytes())
 
 
-def mirror(folder: str, bucket: str, prefix: str, ledger_file: str) -> int:
-    """Makes the prefix equal to the folder, as far as it can. Returns the number of files there."""
-    with explained(f"uploading {folder} to s3://{bucket}/{prefix}", _ADVICE):
-        ledger, scan = Ledger(Path(ledger_file)), _scan(Path(folder))
-        _tell_once(scan.outer_links, Path(ledger_file).with_suffix(".links"))
-        if scan.files != ledger.stamps:  # most rounds end here, without importing boto3
-            _Round(Path(folder), bucket, prefix, scan, ledger).run()
-    if scan.faults:
+def mirror(
+    plan: str, bucket: str, prefix: str, ledger_file: str, last_round_s: str
+) -> dict[str, object]:
+    """Makes the prefix hold the plan's outputs, as far as it can.
+
+    `last_round_s` is 0 while the job runs. At its end it is the time there is to keep trying.
+    Returns the number of `files` there, what was `left_behind`, and the `problem` if there was one.
+    """
+    ledger, scan, problem = (
+        Ledger(Path(ledger_file)),
+        scan_outputs(OutputPlan.from_json(plan)),
+        None,
+    )
+    stamps = {name: [file.size, file.changed_ns] for name, file in scan.files.items()}
+    try:
+        with explained(f"uploading the outputs to s3://{bucket}/{prefix}", _ADVICE):
+            if stamps != ledger.stamps:  # most rounds end here, without importing boto3
+                _Round(stamps, bucket, prefix, scan, ledger).run()
+    except TransferError as error:
+        problem = error.problem
+    if scan.faults and not problem:
         name, why = min(scan.faults.items())
         summary = f"{len(scan.faults)} of the outputs stayed behind; {shorten(name, 200)!r}: {why}"
-        raise TransferError(Problem(summary, "The other outputs were uploaded."))
-    return len(ledger.stamps)
+        problem = Problem(summary, "The other outputs were uploaded.")
+    return {"files": len(ledger.stamps), **asdict(Uploaded(problem, tuple(scan.left_behind)))}
 
 
 class _Round:
-    def __init__(self, folder: Path, bucket: str, prefix: str, scan: _Scan, ledger: Ledger) -> None:
-        self._folder, self._bucket, self._prefix = folder, bucket, prefix
+    def __init__(
+        self, stamps: dict[str, Stamp], bucket: str, prefix: str, scan: Scan, ledger: Ledger
+    ) -> None:
+        self._stamps, self._bucket, self._prefix = stamps, bucket, prefix
         self._scan, self._ledger = scan, ledger
 
     def run(self) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        s3, found, ledger = client("s3"), self._scan.files, self._ledger
+        s3, found, ledger = client("s3"), self._stamps, self._ledger
         # The small ones first: Batch's SIGKILL may leave no time for all.
         changed = sorted(
             (name for name in found if found[name] != ledger.stamps.get(name)),
@@ -86,9 +84,9 @@ class _Round:
             scan.faults[name] = f"its path is too long for S3's {_MOST_KEY_BYTES:,} bytes"
             return
         try:
-            snapshot = Snapshot(self._folder / name)
+            snapshot = Snapshot(Path(scan.files[name].path))
         except OSError as error:  # mostly a temporary file, renamed since the scan
-            scan.note_error(name, error)
+            scan.note_error(name, error, scan.files[name].was_asked_for)
             return
         self._ledger.note(name, IN_DOUBT)
         try:
@@ -98,10 +96,10 @@ class _Round:
         except FileFaultError as fault:
             scan.faults[name] = str(fault)
         else:
-            self._ledger.note(name, scan.files[name])
+            self._ledger.note(name, self._stamps[name])
 
     def _key(self, name: str) -> str:
-        return self._prefix + os.fsencode(name).decode(errors="backslashreplace")
+        return self._prefix + key_of(name)
 
 
 @dataclass(frozen=True)
@@ -127,34 +125,3 @@ def _transfer_manager(s3: Any) -> Any:
         max_in_memory_upload_chunks=_PARTS_AT_ONCE,
     )
     return TransferManager(s3, config)
-
-
-def _scan(folder: Path) -> _Scan:
-    scan = _Scan()
-
-    def on_error(error: OSError) -> None:
-        scan.note_error(os.path.relpath(error.filename, folder), error)
-
-    for parent, folders, files in os.walk(folder, onerror=on_error):
-        for path in (Path(parent, name) for name in folders):
-            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(folder):
-                scan.outer_links.append(str(path))
-        for path in (Path(parent, name) for name in files):
-            name = str(path.relative_to(folder))
-            try:
-                facts = path.stat()
-            except OSError as error:
-                if error.errno not in _LEADS_NOWHERE or not os.path.lexists(path):
-                    scan.note_error(name, error)
-                continue
-            if stat.S_ISREG(facts.st_mode):
-                scan.files[name] = [facts.st_size, facts.st_ctime_ns]
-    return scan
-
-
-def _tell_once(outer_links: list[str], told_file: Path) -> None:
-    told = Ledger(told_file)
-    for link in outer_links:
-        if link not in told.stamps:
-            notice(f"{tags.WARNING}not uploading {link}: it links to a folder elsewhere")
-            told.note(link, IN_DOUBT)
