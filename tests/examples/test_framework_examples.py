@@ -25,7 +25,7 @@ TO_REACH_THE_HUB = re.compile(
 def test_no_training_script_knows_of_batchgang():
     folders = ("ddp", "fsdp2", "lightning", "transformers", "accelerate", "deepspeed")
     scripts = [file for folder in folders for file in (EXAMPLES / folder).glob("*.py")]
-    assert len(scripts) == 7
+    assert len(scripts) == 8
     assert not [file for file in scripts if "batchgang" in file.read_text().lower()]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections.abc import Sequence
 from functools import partial
 
 from batchgang_runtime.agent.check_process import CheckProcess
@@ -15,6 +16,7 @@ from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
 from batchgang_runtime.protocol.control import Finish, Hello, Kill, Signalled, Start, Stop, Stopped
 from batchgang_runtime.protocol.files import (
+    CompareFiles,
     FindMark,
     MarkSought,
     Stage,
@@ -23,7 +25,7 @@ from batchgang_runtime.protocol.files import (
     Uploaded,
 )
 from batchgang_runtime.protocol.hangs import StacksWanted, Survey, Views
-from batchgang_runtime.protocol.wire import Envelope, Message
+from batchgang_runtime.protocol.wire import Envelope, Message, Send
 from batchgang_runtime.system.network.link import Link, LinkLostError
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import in_background
@@ -126,6 +128,8 @@ class Agent:
                 self._stop(order).add_done_callback(
                     lambda done: done.cancelled() or send(Stopped(done.result()))
                 )
+            case CompareFiles(paths):
+                in_background(self._compare_files(paths, send))
             case Kill():
                 self._out_of_grace = True
             case Upload():
@@ -169,6 +173,9 @@ class Agent:
 
     async def _find_mark(self, number: int) -> None:
         self._send(MarkSought(await self._machine.files.find_mark(number)))
+
+    async def _compare_files(self, paths: Sequence[str], send: Send) -> None:
+        send(await self._machine.files.compare(paths))
 
     async def _stage(self) -> None:
         problem = await self._machine.files.stage()

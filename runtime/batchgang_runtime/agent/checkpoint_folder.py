@@ -1,17 +1,28 @@
 """Makes the folder that --checkpoints names be the job's checkpoint folder, and fills that."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count
+from batchgang_runtime.model.variables import CHECKPOINT_DIR
 from batchgang_runtime.system.folder_links import copy_missing, replace_with_link
 
 
 def refuse_unless_a_folder(own: Path) -> None:
     if own.exists() and not own.is_dir():
-        raise ConfigError(f"--checkpoints is {own.name}, which is a file", "Name a folder.")
+        raise ConfigError(f"--checkpoints is {_shown(own)}, which is a file", "Name a folder.")
+
+
+def is_ours_to_replace(own: Path, workspace: Path, lasting: Iterable[str]) -> bool:
+    """Whether `own` is part of the upload or the image, and not of a `lasting` file system."""
+    place = own.parent.resolve() / own.name
+    if place.is_relative_to(workspace):
+        return True
+    mounts = [Path(each).resolve() for each in lasting]
+    overlaps = any(place.is_relative_to(each) or each.is_relative_to(place) for each in mounts)
+    return not overlaps and not os.path.ismount(place)
 
 
 def fill_once(
@@ -25,17 +36,17 @@ def fill_once(
 
     `mark` says that this is done, or a later attempt would bring back what the script has deleted.
     """
-    own = own if own and own.is_dir() and not own.is_symlink() and any(own.iterdir()) else None
+    own = own if own and own.is_dir() and any(own.iterdir()) else None
     if not (earlier or own) or (mark and mark.exists()):
         return
     if earlier:
         if not earlier.is_dir():
             raise ConfigError(f"{earlier}, which --from would copy, is gone", "Name another job.")
         copy_missing(earlier, folder)
-    if own and own.resolve() != folder and (kept := copy_missing(own, folder)):
+    if own and not folder.is_relative_to(own.resolve()) and (kept := copy_missing(own, folder)):
         warn(
             f"the checkpoint folder already has {count(len(kept), 'file')} of the uploaded "
-            f"{own.name}, such as {kept[0]}; the job uses the checkpoint folder's"
+            f"{_shown(own)}, such as {kept[0]}; the job uses the checkpoint folder's"
         )
     if mark:
         mark.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +59,11 @@ def link_to_checkpoints(own: Path, folder: Path, *, is_a_copy: bool) -> None:
         return
     if not is_a_copy:
         raise ConfigError(
-            f"--checkpoints is {own.name}, but the checkpoint folder is {folder}",
-            "Unset BATCHGANG_CHECKPOINT_DIR, or leave --checkpoints out.",
+            f"--checkpoints is {_shown(own)}, but the checkpoint folder is {folder}",
+            f"Unset {CHECKPOINT_DIR}, or leave --checkpoints out.",
         )
     replace_with_link(own, folder)
+
+
+def _shown(own: Path) -> str:
+    return os.path.relpath(own)

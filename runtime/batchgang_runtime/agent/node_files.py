@@ -1,7 +1,9 @@
 """One node's files, from getting the job ready to tidying up after it."""
 
+import math
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,9 +26,11 @@ from batchgang_runtime.model.variables import (
 )
 from batchgang_runtime.protocol.files import (
     CHOSEN,
+    COMPARE_S,
     LOCAL,
     SHARED,
     CheckpointPlace,
+    FilesSeen,
     Prepared,
     Problem,
     TransferError,
@@ -34,6 +38,7 @@ from batchgang_runtime.protocol.files import (
 )
 from batchgang_runtime.system import checkpoint_files
 from batchgang_runtime.system.blocking import run_with_timeout
+from batchgang_runtime.system.file_survey import look_at_files
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import now
 
@@ -47,12 +52,15 @@ class NodeFiles:
         self._staging = Staging(program)
         self._workspace: Path | None = None  # of a submitted job, as are its outputs
         self._outputs: Outputs | None = None
+        self._working_folder = Path()
+        self._staged_at = math.inf  # by the file system's clock
 
     async def prepare(self) -> Prepared:
         """Fetches a submitted job, and makes the folders."""
         deadline = now() + self.job.options.transfer_timeout
         try:
             file = await self._fetch(deadline) if self.job.place else JobFile([])
+            self._working_folder = Path.cwd()
             checkpoints = await self._make_folders(file, deadline)
         except TransferError as error:
             return Prepared(error.problem)
@@ -63,8 +71,8 @@ class NodeFiles:
             advice = "Check the node's disk, and the shared file system."
             return Prepared(Problem(summary, advice, may_pass=True))
         if self._workspace:
-            self._outputs = Outputs(self.job, Path.cwd(), self._workspace, self._program)
-        return Prepared(checkpoints=checkpoints)
+            self._outputs = Outputs(self.job, self._working_folder, self._workspace, self._program)
+        return Prepared(None, checkpoints, str(self._working_folder))
 
     async def find_mark(self, number: int) -> str:
         """Returns why the main node's mark is not in the checkpoint folder, or "" if it is."""
@@ -80,7 +88,15 @@ class NodeFiles:
         problem = await self._staging.run(self.job)
         if self._outputs and not problem:
             await self._outputs.take_baseline()
+        self._staged_at = time.time()
         return problem
+
+    async def compare(self, paths: Sequence[str]) -> FilesSeen:
+        look = partial(look_at_files, self._working_folder, paths, self._staged_at)
+        try:
+            return await run_with_timeout(look, COMPARE_S)
+        except OSError:
+            return FilesSeen(is_known=False)
 
     async def keep_mirroring(self) -> None:
         """Uploads a submitted job's outputs now and then, until it is cancelled."""
@@ -143,7 +159,7 @@ class NodeFiles:
     async def _make_folders(self, file: JobFile, deadline: float) -> CheckpointPlace:
         given, name = dict(self.job.environ), self.job.options.checkpoints
         kind = CHOSEN if given.get(CHECKPOINT_DIR) else SHARED if given.get(SHARED_DIR) else LOCAL
-        own = Path.cwd() / name if name else None
+        own = self._working_folder / name if name else None
         if own:
             await run_with_timeout(partial(checkpoint_folder.refuse_unless_a_folder, own))
             if kind != CHOSEN and not (kind == SHARED and await self._is_in_a_copy(own)):
@@ -162,9 +178,11 @@ class NodeFiles:
 
     async def _is_in_a_copy(self, own: Path) -> bool:
         """Whether this is the node's own copy of a folder, and not the user's only one."""
-        shared = self.job.environ.get(SHARED_DIR)
-        parent = await run_with_timeout(own.parent.resolve)
-        return self.job.place is not None and not (shared and parent.is_relative_to(shared))
+        if not self._workspace:
+            return False
+        lasting = filter(None, map(self.job.environ.get, (SHARED_DIR, SCRATCH_DIR)))
+        ask = partial(checkpoint_folder.is_ours_to_replace, own, self._workspace, lasting)
+        return await run_with_timeout(ask)
 
     async def _fill(
         self, folder: Path, own: Path | None, copy_of: str | None, deadline: float

@@ -128,7 +128,8 @@ class Coordinator:
             enter(State.TRAINING)
             await generation.train(self._check.p2p_limit if self._check else None)
         enter(State.STOPPING)
-        return await generation.stop(self._save_early)
+        verdict = await generation.stop(self._save_early)
+        return await generation.compare_files(verdict, self._transfers.working_folders)
 
     def _save_early(self, verdict: Verdict) -> "asyncio.Task[str | None]":
         return self._program.reports.save_early(self._report(verdict, {}))

@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from batchgang_runtime.coordinator import notices
 from batchgang_runtime.coordinator.check.bench import run_bench
 from batchgang_runtime.coordinator.check.run import CheckResult, run_check
 from batchgang_runtime.coordinator.check.session import Session
-from batchgang_runtime.coordinator.gang import Gang
+from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
 from batchgang_runtime.coordinator.group_watch import GroupWatch
 from batchgang_runtime.coordinator.hang_watch import HangWatch
 from batchgang_runtime.coordinator.roster import Roster
@@ -16,7 +16,8 @@ from batchgang_runtime.diagnosis import blame, conclusion, last_collectives, ver
 from batchgang_runtime.diagnosis.conclusion import Record, judge_generation
 from batchgang_runtime.diagnosis.events import RankExit
 from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
-from batchgang_runtime.diagnosis.restarts import Run, failure_signature
+from batchgang_runtime.diagnosis.restarts import Run, can_restart, failure_signature
+from batchgang_runtime.diagnosis.uneven_files import may_be_about_files, paths_in_error
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.fleet import read_fleet
 from batchgang_runtime.model.node_job import NodeJob
@@ -30,6 +31,7 @@ from batchgang_runtime.protocol.control import (
     Stop,
     Stopped,
 )
+from batchgang_runtime.protocol.files import COMPARE_S, CompareFiles, FilesSeen
 from batchgang_runtime.protocol.groups import GroupNews
 from batchgang_runtime.protocol.hangs import Views, Waiting
 from batchgang_runtime.protocol.wire import Message
@@ -55,6 +57,7 @@ class Generation:
         self._groups = GroupWatch(self.gang)
         self._running_ranks: set[int] = set()
         self._last_survey = SurveyResult({}, ())
+        self._files_seen: dict[int, FilesSeen] = {}
 
     def on_message(self, node: int, message: Message) -> None:
         match message:
@@ -70,6 +73,8 @@ class Generation:
                 self._on_exit(node, message)
             case Stopped(survivors):
                 self.gang.on_stopped(node, survivors)
+            case FilesSeen():
+                self._files_seen[node] = message
 
     async def check(self, earlier: CheckResult | None) -> CheckResult | None:
         """Runs the check or the bandwidth test. Returns None if other trouble cut it short."""
@@ -122,6 +127,18 @@ class Generation:
             await asyncio.sleep(gang.troubled_at + _LINGER_S - now())
         return judge_generation(self.record())
 
+    async def compare_files(self, verdict: Verdict, working_folders: Mapping[int, str]) -> Verdict:
+        """Asks the nodes for their files where that may explain the verdict, and judges again."""
+        gang = self.gang
+        all_are_well = can_restart(verdict, gang.events) and not gang.survivors
+        if gang.layout.node_count == 1 or not all_are_well or not may_be_about_files(verdict):
+            return verdict
+        gang.broadcast(CompareFiles(paths_in_error(verdict, gang.events, working_folders)))
+        await gang.until(
+            lambda: gang.roster.connected <= self._files_seen.keys(), now() + COMPARE_S + ANSWER_S
+        )
+        return judge_generation(self.record())
+
     def record(self) -> Record:
         gang = self.gang
         return Record(
@@ -133,6 +150,7 @@ class Generation:
             stall=self._hangs.stall,
             last_survey=self._last_survey,
             survivors=gang.survivors,
+            files_seen=self._files_seen,
             bench=self._bench,
         )
 

@@ -5,7 +5,7 @@ from enum import Enum
 from batchgang_runtime.model.state_machine import StateMachine
 from batchgang_runtime.protocol.check import CheckNews
 from batchgang_runtime.protocol.control import Exited, Signalled, Stopped
-from batchgang_runtime.protocol.files import MarkSought, Prepared, Staged, Uploaded
+from batchgang_runtime.protocol.files import FilesSeen, MarkSought, Prepared, Staged, Uploaded
 from batchgang_runtime.protocol.groups import GroupNews
 from batchgang_runtime.protocol.hangs import StacksWanted, Views, Waiting
 from batchgang_runtime.protocol.wire import Message
@@ -56,6 +56,7 @@ _EXPECTED: dict[type[Message], set[State]] = {
     Waiting: _WHILE_RANKS_LIVE,
     Views: _WHILE_RANKS_LIVE,
     Stopped: {State.STOPPING},
+    FilesSeen: {State.STOPPING},
     Uploaded: {State.UPLOADING},
     Signalled: set(State),
     StacksWanted: set(State),

@@ -21,13 +21,13 @@ class Transfers:
     """Keeps the nodes' answers, which may come before the wait for them begins."""
 
     def __init__(self) -> None:
-        self._prepared: dict[int, CheckpointPlace] = {}
+        self._prepared: dict[int, Prepared] = {}
         self._staged: set[int] = set()
         self._uploaded: dict[int, Uploaded] = {}
 
     def on_prepared(self, node: int, prepared: Prepared) -> None:
         if not prepared.problem:
-            self._prepared[node] = prepared.checkpoints
+            self._prepared[node] = prepared
 
     def on_staged(self, node: int) -> None:
         self._staged.add(node)
@@ -36,7 +36,11 @@ class Transfers:
         self._uploaded[node] = uploaded
 
     def checkpoint_place(self, node: int) -> CheckpointPlace:
-        return self._prepared[node]
+        return self._prepared[node].checkpoints
+
+    @property
+    def working_folders(self) -> dict[int, str]:
+        return {node: each.working_folder for node, each in self._prepared.items()}
 
     async def await_preparations(self, gang: Gang) -> None:
         await gang.unless_troubled(lambda: len(self._prepared) == gang.own.nodes, _deadline(gang))

@@ -14,6 +14,7 @@ from batchgang_runtime.diagnosis.group_joins import HOW_TO_JOIN, GroupJoins
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
 from batchgang_runtime.diagnosis.left_behind import describe_left_behind
 from batchgang_runtime.diagnosis.restarts import can_restart
+from batchgang_runtime.diagnosis.uneven_files import uneven_files_note
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.phrases import count, numbered
@@ -30,7 +31,7 @@ from batchgang_runtime.model.verdict import (
     Verdict,
     failed,
 )
-from batchgang_runtime.protocol.files import OVER_THE_LIMIT, LeftBehind, Uploaded
+from batchgang_runtime.protocol.files import OVER_THE_LIMIT, FilesSeen, LeftBehind, Uploaded
 from batchgang_runtime.protocol.hangs import folder_name
 
 
@@ -46,6 +47,7 @@ class Record:
     stall: Stall | None  # the wait that was going on when the trouble came
     last_survey: SurveyResult  # taken just before the ranks were stopped
     survivors: Mapping[int, Sequence[int]]  # by node, the pids that SIGKILL has not ended
+    files_seen: Mapping[int, FilesSeen]  # by node, once the ranks have been stopped
     bench: BenchResult | None
 
 
@@ -54,6 +56,7 @@ def judge_generation(record: Record) -> Verdict:
         return verdicts.bench_finished(record.bench)
     verdict = _in_view_of_waits(blame.decide(record.events, record.layout), record)
     verdict = _in_view_of_groups(verdict, record)
+    verdict = verdict.with_notes(*filter(None, [uneven_files_note(verdict, record.files_seen)]))
     if record.survivors and wants_restart(verdict, record):
         return verdicts.survived(record.survivors, after=verdict)
     return verdict

@@ -1,6 +1,6 @@
 """What nodes say about getting ready, the checkpoint folder and uploading."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from batchgang_runtime.protocol.wire import Message
 
@@ -8,6 +8,8 @@ ANSWER_MARK = "batchgang-answer:"  # an image's own start-up code may print besi
 
 # Where the checkpoint folder is: on the shared file system, where the user put it, or on the node.
 SHARED, CHOSEN, LOCAL = "shared", "chosen", "local"
+
+COMPARE_S = 3.0  # for a node to answer CompareFiles
 
 # Why a file is left behind.
 OVER_THE_LIMIT, CREDENTIALS = "over-the-limit", "credentials"
@@ -41,6 +43,7 @@ class Prepared(Message):
 
     problem: Problem | None = None
     checkpoints: CheckpointPlace = CheckpointPlace()
+    working_folder: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,21 @@ class Stage(Message):
 @dataclass(frozen=True)
 class Staged(Message):
     problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class CompareFiles(Message):
+    """After a failure: say whether you have these paths, and what the job made where you are."""
+
+    paths: tuple[str, ...]  # absolute, or relative to the node's working folder
+
+
+@dataclass(frozen=True)
+class FilesSeen(Message):
+    found: dict[str, int] = field(default_factory=dict)  # each with its number of entries
+    made: tuple[str, ...] = ()
+    is_whole: bool = True  # if not, `made` is only the first part
+    is_known: bool = True
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import signal
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from batchgang_runtime.agent.node_files import NodeFiles
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.output_plan import OutputPlan
 from batchgang_runtime.protocol import check, hangs
 from batchgang_runtime.protocol.control import Exited
 from batchgang_runtime.protocol.files import LeftBehind, Problem, TransferError
@@ -27,6 +28,7 @@ class Behaviour:
     gb_s: float = 1.0
     sigterm_s: float = 0.1  # that a rank takes to exit; longer than the grace means never
     sigkill_s: float = 0.0  # that a killed process takes to go
+    job_file: dict = field(default_factory=dict)  # more of its fields
     fetch_s: float = 1.0
     fetch_problem: Problem | None = None
     upload_s: float = 1.0
@@ -175,6 +177,7 @@ class FakeS3:
 
     def __init__(self, node, objects):
         self.uploaded_at = None  # when the last mirror that succeeded began
+        self.plans = []  # of every mirror
         self._node = node
         self._objects = objects
 
@@ -182,8 +185,10 @@ class FakeS3:
         behaviour, began_at = self._node.behaviour, now()
         if task == "fetch":
             await _take(behaviour.fetch_s, timeout_s, behaviour.fetch_problem)
-            return {"job": JobFile(["python", "train.py"]).to_json(), "secrets": {}}
+            file = JobFile(["python", "train.py"], **behaviour.job_file)
+            return {"job": file.to_json(), "secrets": {}}
         if task == "mirror":
+            self.plans.append(OutputPlan.from_json(arguments[0]))
             await _take(behaviour.upload_s, timeout_s, behaviour.upload_problem)
             self.uploaded_at = began_at
             return {"files": 1, "left_behind": list(map(as_json, behaviour.left_behind))}

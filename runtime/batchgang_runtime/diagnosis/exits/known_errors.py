@@ -116,8 +116,9 @@ _RAISED = {
     "missing-path": KnownError(
         r"^FileNotFoundError: |can't open file .*No such file",
         "a path does not exist on that node",
-        "A node has only the image, the submitted folder and /shared: put data on /shared or read "
-        "it from S3. A file that rank 0 writes to its own disk is not on the other nodes.",
+        "A node has only the image, the submitted folder and /shared: put data on /shared, or "
+        "bring it from S3 with --data. A file that rank 0 writes is not on the other nodes, "
+        "unless it is in the folder that --checkpoints names.",
     ),
 }
 _LOGGED = {f"efa-{name}": KnownError(*row) for name, row in EFA_ERRORS.items()}
