@@ -68,6 +68,6 @@ sys.exit(3 + count)
     env = {"PYTHONPATH": str(gang.folder)}
     run = gang.single(python(COUNT + code), *NO_CHECK, "--restarts", "1", env=env)
     assert run.wait() == 4, run.output
-    assert run.output.count(f"port {gang.port} joined False") == 2
+    assert run.output.count(f"[rank 0] port {gang.port} joined False") == 2
     assert "exited with code 3: KeyError: stale" in run.output
     assert "stale" not in run.verdict
