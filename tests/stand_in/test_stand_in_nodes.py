@@ -78,7 +78,7 @@ def test_each_node_has_an_address_after_a_dead_end_and_reaches_aws(aws):
     if not namespaces_work():
         pytest.skip("needs Linux user namespaces, iproute2 and util-linux")
     code = """import boto3, json
-from batchgang_runtime.identify.interfaces import list_interfaces
+from batchgang_runtime.system.network.interfaces import list_interfaces
 boto3.client('s3').head_bucket(Bucket=os.environ['BATCHGANG_BUCKET'])
 print(json.dumps([[each.name, each.address] for each in list_interfaces()]), flush=True)
 time.sleep(600)"""

@@ -1,26 +1,30 @@
 """What holds of a job whatever happens to its ranks and nodes, and in whatever order."""
 
+import random
 import signal
 import tempfile
+from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 from batchgang_runtime.model.verdict import Cause, Outcome
 from batchgang_runtime.protocol.files import Problem
 from support.in_memory.job import Job
 from support.in_memory.machine import FakeRanks
 
-# A job with a check trains from about 3 s to 5 s. Few values, so that events often coincide.
-TIMES = st.builds(lambda s, ms: s + ms / 1000, st.integers(0, 9), st.sampled_from([0, 5, 350, 760]))
+STORIES = 300
+TRAINING_S = 2.0
 HARMLESS = ("stacks", "short freeze", "short partition", "slow to save", "slow to die")
 MISHAPS = (
     *HARMLESS,
-    *("kill", "SIGTERM", "SIGINT", "freeze", "partition", "long freeze", "long partition"),
-    *("unkillable", "fetch fails", "upload fails", "check crashes"),
+    *("kill", "kill", "SIGTERM", "SIGTERM", "SIGINT"),
+    *("freeze", "partition", "long freeze", "long partition"),
+    *("unkillable", "unkillable", "fetch fails", "upload fails", "check crashes"),
 )
+# After the job's or the ranks' start. They crowd around the moments at which the job moves on.
+MOMENTS_S = (0, 0.5, 1, 1.75, 2, 2.05, 2.3, 2.75, 2.85, 3.5)
 
 
 @dataclass
@@ -28,39 +32,38 @@ class Story:
     settings: dict
     start_delays_s: list  # by node; None if it never comes
     rank_faults: list  # each a generation, a rank, what it does, and how long after its start
-    mishaps: list  # each a time, a node and a kind
+    mishaps: list  # each a generation (None: from the job's start), a delay, a node and a kind
     struck: set = field(default_factory=set)  # the nodes that something harmful has happened to
 
 
-@st.composite
-def stories(draw):
-    nodes, procs = draw(st.integers(1, 4)), draw(st.integers(1, 2))
-    node, rank = st.integers(0, nodes - 1), st.integers(0, nodes * procs - 1)
-    job = {
+def draw(seed):
+    chance = random.Random(seed)
+    pick = chance.choice
+    nodes, procs, restarts = chance.randint(1, 4), pick([1, 2]), pick([0, 1, 2])
+    settings = {
         "nodes": nodes,
         "procs": procs,
-        "main": draw(node),
-        "check": draw(st.sampled_from(["off", "strict"])),
-        "submitted": draw(st.booleans()),
-        "restarts": draw(st.integers(0, 2)),
-        "grace": draw(st.sampled_from([0, 20])),
-        "seed": draw(st.integers(0, 99)),
-        "most_delay_s": draw(st.sampled_from([0, 0.01, 0.4])),
+        "main": chance.randrange(nodes),
+        "check": pick(["off", "strict"]),
+        "submitted": pick([False, True]),
+        "restarts": restarts,
+        "grace": pick([0, 20]),
+        "seed": seed,
+        "most_delay_s": pick([0, 0.01, 0.4]),
     }
-    delays_s = [
-        draw(st.sampled_from([0, 0, 0, 0, 0, 0, 0, 1, 1, 2, 61.5, None])) for _ in range(nodes)
+    delays_s = [pick([0, 1, 2] * 10 + [61.5, None]) for _ in range(nodes)]
+    delays_s[settings["main"]] = pick([0, 1])
+    kinds = ["raise", "raise", "exit", "echo", "hang"]
+    faults = [
+        (generation, chance.randrange(nodes * procs), pick(kinds), pick([0, 1, TRAINING_S]))
+        for generation in range(restarts + 1)
+        for _ in range(pick([0, 0, 1, 1, 2]))
     ]
-    delays_s[job["main"]] = draw(st.sampled_from([0, 1]))
-    fault = st.tuples(
-        st.sampled_from([0, 0, 1, 2]),
-        rank,
-        st.sampled_from(["raise", "exit", "echo", "hang"]),
-        st.sampled_from([0, 1, 2]),
-    )
-    mishap = st.tuples(TIMES, node, st.sampled_from(MISHAPS))
-    return Story(
-        job, delays_s, draw(st.lists(fault, max_size=3)), draw(st.lists(mishap, max_size=3))
-    )
+    mishaps = [
+        (pick([None, 0, 0, restarts]), pick(MOMENTS_S) + pick([0, 0.005]), node, pick(MISHAPS))
+        for node in chance.choices(range(nodes), k=pick([0, 1, 1, 2, 3]))
+    ]
+    return Story(settings, delays_s, faults, mishaps)
 
 
 def play(story, job):
@@ -70,10 +73,15 @@ def play(story, job):
             node.start(delay_s)
         if delay_s is None or delay_s > 60:
             story.struck.add(node.index)
-    for at, index, kind in story.mishaps:
-        job.loop.call_later(at, strike, story, job, job.nodes[index], kind)
-    job.advance(10)
-    job.until(lambda: all(has_ended(node) for node in job.nodes), 600)
+        arrange_mishaps(story, job, node, None)
+    job.until(lambda: all(node.code is not None for node in job.nodes) or job.now > 400)
+    assert all(map(has_ended, job.nodes)), "it does not end"
+
+
+def arrange_mishaps(story, job, node, generation):
+    for when, after_s, index, kind in story.mishaps:
+        if (when, index) == (generation, node.index):
+            job.loop.call_later(after_s, strike, story, job, node, kind, context=Context())
 
 
 def has_ended(node):
@@ -81,7 +89,7 @@ def has_ended(node):
 
 
 def on_start(story, job, new):
-    """Ranks train for 2 s and exit 0, unless the story has something else for them."""
+    """Ranks train and then exit 0, unless the story has something else for them."""
     is_ranks = isinstance(new, FakeRanks)
     for old in job.started:
         together = type(old) is type(new) and old.node is not new.node
@@ -89,12 +97,13 @@ def on_start(story, job, new):
         assert old.is_gone or together, "it starts beside processes of an earlier start"
     if not is_ranks:
         return
+    arrange_mishaps(story, job, new.node, new.generation)
     faults = {
         rank: how for generation, rank, *how in story.rank_faults if generation == new.generation
     }
     hung = {rank for rank, (kind, _) in faults.items() if kind == "hang"}
     for rank in new.numbers:
-        kind, after_s = faults.get(rank, ("wait" if hung else "finish", 2))
+        kind, after_s = faults.get(rank, ("wait" if hung else "finish", TRAINING_S))
         deeds = {
             "finish": partial(new.exit, rank),
             "raise": partial(new.exit, rank, 1, f"Error{'ABC'[new.generation]}"),
@@ -135,9 +144,9 @@ def strike(story, job, node, kind):
         behaviour.check_crashes = True
 
 
-@settings(max_examples=300)
-@given(stories())
-def test_every_job_ends_and_its_verdict_is_earned(story):
+@pytest.mark.parametrize("seed", range(STORIES))
+def test_every_job_ends_and_its_verdict_is_earned(seed):
+    story = draw(seed)
     limits = {"join_timeout": 60, "transfer_timeout": 60, "hang_timeout": 40}
     with tempfile.TemporaryDirectory() as folder, Job(folder, **story.settings, **limits) as job:
         play(story, job)
