@@ -1,12 +1,15 @@
 """Installs a job's requirements beside the image's packages, which stay as they are."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import quote
 
+from batchgang_runtime.diagnosis.pip_errors import is_a_network_fault
+from batchgang_runtime.diagnosis.secret_values import without_secrets
 from batchgang_runtime.model.phrases import describe_exit, shorten
 from batchgang_runtime.protocol.files import Problem, TransferError
+from batchgang_runtime.system.blocking import run_with_timeout
 from batchgang_runtime.system.processes.capture import capture
 from batchgang_runtime.system.processes.children import Children
 from batchgang_runtime.system.tasks import now
@@ -22,7 +25,6 @@ folders = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENAB
 with open(own + "/image.pth", "w") as file:
     file.writelines(f"import site; site.addsitedir({each!r})\\n" for each in folders)
 """
-_SHORTEST_SECRET = 4
 
 
 async def install_requirements(
@@ -34,19 +36,34 @@ async def install_requirements(
     deadline: float,
 ) -> dict[str, str]:
     """Returns the variables under which the packages are found. Raises TransferError."""
+    log = overlay / "pip.log"  # only there does pip say why it passed over an index
+
+    def read_log() -> str:
+        with log.open(encoding="utf-8", errors="replace") as lines:
+            return "".join(line for line in lines if "Could not fetch URL" in line)
 
     async def run(*argv: str) -> None:
         code, output = await capture(children, argv, environ, deadline - now())
         if code == 0:
             return
-        how = "ran out of --transfer-timeout" if code is None else describe_exit(code)
-        advice = "Mend the file, or put the packages in the image."
-        evidence = shorten(_without_values(output, environ), 4000)
-        raise TransferError(Problem(f"installing {file} {how}", advice, evidence))
+        passed_over = ""
+        with contextlib.suppress(OSError):
+            passed_over = await run_with_timeout(read_log)
+        if code is None:
+            how, may_pass = "ran out of --transfer-timeout", True
+            advice = "If it is only slow, raise that, or put the packages in the image."
+        elif may_pass := is_a_network_fault(output, passed_over):
+            how = "failed, as pip could not reach a server"
+            advice = "Check the index's address and the node's route to it."
+        else:
+            how, advice = describe_exit(code), "Mend the file, or put the packages in the image."
+        # pip fills in ${NAME} and then quotes the line.
+        evidence = shorten(without_secrets(output, environ, os.environ), 4000)
+        raise TransferError(Problem(f"installing {file} {how}", advice, evidence, may_pass))
 
     await run(python, "-E", "-c", _MAKE_OVERLAY, str(overlay))
     [packages] = overlay.glob("lib/*/site-packages")
-    quiet = ["--quiet", "--disable-pip-version-check", "--no-input"]
+    quiet = ["--quiet", "--disable-pip-version-check", "--no-input", "--log", str(log)]
     await run(str(overlay / "bin" / "python"), "-m", "pip", "install", *quiet, "-r", file)
 
     def prepended(name: str, folder: str) -> str:
@@ -57,13 +74,3 @@ async def install_requirements(
         "PATH": prepended("PATH", str(overlay / "bin")),
         "PYTHONPATH": prepended("PYTHONPATH", str(packages)),
     }
-
-
-def _without_values(output: str, environ: Mapping[str, str]) -> str:
-    """pip fills in ${NAME} and then quotes the line. Any variable of the job may be a secret."""
-    added = {name: value for name, value in environ.items() if os.environ.get(name) != value}
-    for name, value in sorted(added.items(), key=lambda each: -len(each[1])):
-        if len(value) >= _SHORTEST_SECRET:
-            for spelling in (value, quote(value), quote(value, safe="")):
-                output = output.replace(spelling, f"${{{name}}}")
-    return output

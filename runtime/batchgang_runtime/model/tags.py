@@ -7,7 +7,7 @@ VERDICT = "[verdict] "
 WARNING = "warning: "
 
 _TAG = re.compile(
-    rb"^(?:\[(?:rank|check) (?P<rank>\d+)\]"
+    rb"^(?:\[(?:rank|check|setup) (?P<rank>\d+)\]"
     rb"|\[batchgang[^\]\n]*\](?P<warning> warning:)?"
     rb"|\[verdict\](?: (?P<outcome>[A-Z][A-Z ]+):)?)",
     re.MULTILINE,
@@ -20,6 +20,10 @@ _ROUTINE = re.compile(rb"^(?:\[batchgang node \d+\] (?!warning: )|\[verdict\] ).
 
 def child_tag(node: int) -> str:
     return f"[batchgang node {node}] "
+
+
+def setup_tag(node: int) -> str:
+    return f"[setup {node}] "
 
 
 def without_routine_lines(lines: bytes) -> bytes:

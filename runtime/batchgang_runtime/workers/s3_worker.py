@@ -18,6 +18,7 @@ def main(task: str, *arguments: str) -> None:
         "fetch": fetch.fetch_job,
         "await-request": fetch.await_request,
         "stage": data.stage_data,
+        "unstage": data.unstage_data,
         "baseline": scan.write_baseline,
         "left-behind": scan.find_left_behind,
         "mirror": outputs.mirror,

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_TAG = re.compile(r"\[(?:(rank|check|batchgang node) (\d{1,9})|batchgang|verdict)\](?: |$)")
+_TAG = re.compile(r"\[(?:(rank|check|setup|batchgang node) (\d{1,9})|batchgang|verdict)\](?: |$)")
 
 
 @dataclass(frozen=True, slots=True)

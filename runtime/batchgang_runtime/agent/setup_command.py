@@ -1,0 +1,80 @@
+"""Runs --setup, and ends whatever it leaves running."""
+
+import asyncio
+import os
+from functools import partial
+
+from batchgang_runtime.diagnosis.exits.tracebacks import MESSAGE_LINES, Tail
+from batchgang_runtime.diagnosis.secret_values import without_secrets
+from batchgang_runtime.model import tags
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.phrases import count, describe_exit, shorten
+from batchgang_runtime.protocol.files import Problem
+from batchgang_runtime.system.output.console import STDERR, STDOUT
+from batchgang_runtime.system.output.lines import tagged
+from batchgang_runtime.system.output.relay import Relay
+from batchgang_runtime.system.processes.stopping import stop_family
+from batchgang_runtime.system.program import Program
+from batchgang_runtime.system.tasks import now
+
+_SHELL = "/bin/sh"
+_GRACE_S, _KILL_WAIT_S = 2.0, 5.0
+_KEPT_BYTES = 256 * 1024
+
+
+async def run_setup(command: str, job: NodeJob, program: Program) -> Problem | None:
+    """Returns None if it succeeded. No rank may be running, as it stops the node's whole family."""
+    console, children, timeout_s = program.console, program.children, job.options.setup_timeout
+    tag, output, started = tags.setup_tag(job.hello.node).encode(), bytearray(), now()
+    exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    def deliver(fd: int, lines: bytes) -> None:
+        output.extend(lines)
+        del output[:-_KEPT_BYTES]
+        console.write(fd, tagged(tag, lines))
+
+    console.say("running --setup")
+    try:
+        child = children.spawn([_SHELL, "-c", command], _environment(job), exited.set_result)
+    except OSError as error:
+        return Problem(f"--setup cannot be run: {error}", f"The image needs {_SHELL}.")
+    relays = [
+        Relay(pipe, partial(deliver, fd), partial(console.congested, fd))
+        for pipe, fd in ((child.stdout, STDOUT), (child.stderr, STDERR))
+    ]
+    try:
+        await asyncio.wait([exited], timeout=timeout_s)
+        code = exited.result() if exited.done() else None
+        if code == 0 and (left := children.family()):
+            what = count(len(left), "process")
+            console.warn(f"stopping {what} that --setup left running; end it with `wait` to finish")
+    finally:
+        await stop_family(children, _GRACE_S, kill_wait_s=_KILL_WAIT_S)
+        for relay in relays:
+            relay.close()
+    if code == 0:
+        console.say(f"--setup took {now() - started:.1f} s")
+        return None
+    evidence = _last_lines(
+        without_secrets(output.decode(errors="replace"), job.environ, os.environ)
+    )
+    if code is None:
+        advice = "If it is only slow, raise --setup-timeout."
+        return Problem(f"--setup did not finish in {timeout_s:g} s", advice, evidence)
+    advice = "Mend the command. batchgang local runs it too, at no cost."
+    return Problem(f"--setup {describe_exit(code)}", advice, evidence)
+
+
+def _environment(job: NodeJob) -> dict[str, str]:
+    """It has no RANK or WORLD_SIZE, which would make a library look for peers."""
+    hello = job.hello
+    rank = str(Layout.main_first(hello.nodes, hello.main_node, hello.procs).node_rank(hello.node))
+    facts = {"NODE_RANK": rank, "GROUP_RANK": rank, "GROUP_WORLD_SIZE": str(hello.nodes)}
+    return {"PYTHONUNBUFFERED": "1", **job.environ, **facts}
+
+
+def _last_lines(output: str) -> str:
+    tail = Tail()
+    tail.add(output.encode(), 0)
+    return shorten("\n".join(tail.last_lines()[-MESSAGE_LINES:]), 4000)

@@ -1,0 +1,27 @@
+"""Tells a network fault from a bad requirement, by what a failed pip has said."""
+
+import re
+
+_PASSING = re.compile(
+    r"connection error|timed out|Max retries exceeded|too many 5\d\d error"
+    r"|\b(?:5\d\d Server|429 Client) Error|HTTP error (?:5\d\d|429)"
+    r"|Connection (?:broken|reset|refused)|IncompleteRead|incomplete-download"
+    r"|Could not resolve host|Failed to connect to"  # git's words
+)
+_BAD_CERTIFICATE = "CERTIFICATE_VERIFY_FAILED"
+_NOT_FOUND = "No matching distribution found"
+_RETRY = "Retrying (Retry("
+_LAST_RETRY = "Retrying (Retry(total=0"
+
+
+def is_a_network_fault(output: str, passed_over: str) -> bool:
+    """`passed_over` has the lines of pip's log about index pages that it could not fetch.
+
+    pip takes an index that it cannot reach for one that lacks the package.
+    """
+    if _BAD_CERTIFICATE in output:
+        return False
+    if _NOT_FOUND in output:
+        # The pip that installs a build's own requirements keeps no log.
+        return bool(_PASSING.search(passed_over)) or _LAST_RETRY in output
+    return any(_PASSING.search(line) for line in output.splitlines() if _RETRY not in line)

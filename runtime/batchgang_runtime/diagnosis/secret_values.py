@@ -1,0 +1,25 @@
+"""Keeps secrets out of a verdict, which is stored and passed around."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import quote
+
+_SHORTEST_SECRET = 4
+_TELLING_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|_KEY(_|$)", re.IGNORECASE)
+
+
+def without_secrets(text: str, environ: Mapping[str, str], inherited: Mapping[str, str]) -> str:
+    """Puts ${NAME} in the place of a value. Any variable that the job has added may be a secret."""
+    names = {
+        spelling: name
+        for name, value in environ.items()
+        if inherited.get(name) != value or _TELLING_NAME.search(name)
+        for piece in (value, *value.splitlines())
+        if len(piece.strip()) >= _SHORTEST_SECRET
+        for raw in [piece.encode(errors="replace")]
+        for spelling in (piece, quote(raw), quote(raw, safe=""))
+    }
+    if not names:
+        return text
+    values = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(values, lambda found: f"${{{names[found[0]]}}}", text)
