@@ -47,8 +47,7 @@ async def run_setup(command: str, job: NodeJob, program: Program) -> Problem | N
         await asyncio.wait([exited], timeout=timeout_s)
         code = exited.result() if exited.done() else None
         if code == 0 and (left := children.family()):
-            what = count(len(left), "process")
-            console.warn(f"stopping {what} that --setup left running; end it with `wait` to finish")
+            console.warn(f"stopping {count(len(left), 'process')} that --setup left running")
     finally:
         await stop_family(children, _GRACE_S, kill_wait_s=_KILL_WAIT_S)
         for relay in relays:

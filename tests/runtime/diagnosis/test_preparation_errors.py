@@ -1,0 +1,37 @@
+"""What a verdict makes of the output of pip and of --setup."""
+
+import pytest
+
+from batchgang_runtime.diagnosis.pip_errors import is_a_network_fault
+from batchgang_runtime.diagnosis.secret_values import without_secrets
+
+NOT_FOUND = "ERROR: No matching distribution found for tiny\n"
+RETRY = "WARNING: Retrying (Retry(total=4)) after connection broken by 'Read timed out.'\n"
+PAGE = "Could not fetch URL http://127.0.0.1/simple/tiny/: {} - skipping\n"
+UNREACHABLE = PAGE.format("connection error: Max retries exceeded with url: /simple/tiny/")
+
+
+@pytest.mark.parametrize(
+    ("output", "log", "may_pass"),
+    [
+        (RETRY + NOT_FOUND, UNREACHABLE, True),
+        (NOT_FOUND, PAGE.format("502 Server Error: Bad Gateway"), True),
+        (NOT_FOUND, PAGE.format("429 Client Error: Too Many Requests"), True),
+        ("ERROR: HTTP error 504 while getting http://127.0.0.1/tiny.whl", "", True),
+        ("fatal: unable to access 'x': Could not resolve host: x", "", True),
+        (RETRY + NOT_FOUND, PAGE.format("404 Client Error: Not Found"), False),
+        (NOT_FOUND, PAGE.format("401 Client Error: Unauthorized"), False),
+        (RETRY + "ERROR: ResolutionImpossible", UNREACHABLE, False),
+        ("[SSL: CERTIFICATE_VERIFY_FAILED]\n" + NOT_FOUND, UNREACHABLE, False),
+        ("ERROR: Invalid requirement: 'tiny=1'", "", False),
+    ],
+)
+def test_only_a_network_fault_of_pips_may_pass(output, log, may_pass):
+    assert is_a_network_fault(output, log) is may_pass
+
+
+def test_secrets_are_hidden_in_each_spelling():
+    inherited = {"HF_TOKEN": "hf_abc", "USER": "alice", "TOKENIZERS_PARALLELISM": "false"}
+    environ = {**inherited, "DB": "p@ss/word", "PEM": "first line\nsecond line"}
+    text = without_secrets("alice hf_abc p%40ss%2Fword false > second line", environ, inherited)
+    assert text == "alice ${HF_TOKEN} ${DB} false > ${PEM}"
