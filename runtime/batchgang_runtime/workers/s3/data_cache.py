@@ -149,4 +149,4 @@ class CachedSet:
 
     def _size_bytes(self) -> int:
         with os.scandir(self.folder) as entries:
-            return sum(each.stat(follow_symlinks=False).st_blocks * 512 for each in entries)
+            return sum(each.stat().st_blocks * 512 for each in entries if not each.is_symlink())
