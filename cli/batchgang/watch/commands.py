@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from batchgang.cli_options import JOB_HELP, ClusterOption, JsonOption, LastAttempt, RegionOption
+from batchgang_runtime.model.errors import ConfigError
 
 if TYPE_CHECKING:
     from batchgang.aws.cluster import Cluster
@@ -133,12 +134,31 @@ def download(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace files that differ from the job's.")
     ] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Only this file, folder or quoted glob. Repeatable."),
+    ] = None,
+    only_list: Annotated[
+        bool, typer.Option("--list", help="List the files with their sizes, and fetch none.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --list: print JSON.")] = False,
     cluster: ClusterOption = None,
     region: RegionOption = None,
 ) -> None:
-    """Fetch what a job's ranks wrote to BATCHGANG_OUTPUT_DIR, as one folder."""
-    from batchgang.watch.views.download import download as download_job
+    """Fetch a job's outputs as one folder, or list them.
 
+    Example: batchgang download --only out/final --only '*.json'
+    """
+    from batchgang.watch.views.download import download as download_job
+    from batchgang.watch.views.download import list_outputs
+
+    if as_json and not only_list:
+        raise ConfigError("--json prints the list of files", "Add --list.")
+    picks = only or []
     with _opened(cluster, region) as (aws, found):
-        code = download_job(aws, found, job, folder=to, attempt=attempt, overwrite=overwrite)
+        if only_list:
+            return list_outputs(aws, found, job, attempt=attempt, picks=picks, as_json=as_json)
+        code = download_job(
+            aws, found, job, folder=to, attempt=attempt, overwrite=overwrite, picks=picks
+        )
     raise typer.Exit(code)

@@ -1,6 +1,13 @@
 import io
+import json
 import random
+import uuid
 
+from batchgang.aws.session import Aws
+from batchgang.watch.outputs.plan import plan_download
+from batchgang.watch.outputs.transfer import Result, Transfer, stored_under
+from batchgang_runtime.model.job_file import JobPlace
+from batchgang_runtime.model.output_keys import key_of
 from support.watched_jobs import submit_with_place
 
 
@@ -90,3 +97,87 @@ def test_no_outputs_is_an_error_that_says_where_there_are_some(aws):
     assert "pass --attempt 1" in done.stderr
     assert list(aws.folder.iterdir()) == []
     assert "not submitted by batchgang" in aws.run("download", aws.submit(["true"])).stderr
+
+
+def test_files_are_listed_and_picked_and_another_attempts_are_mentioned(aws):
+    _, place = ended_job(aws, 75, 0)
+    odd = "out/\x1b[2Jcaf\udce9\n"
+    store(aws, place, 1, 0, {"out/best.pt": b"best", "log": b"first"})
+    store(aws, place, 2, 0, {"log": b"second", key_of(odd): b"odd", **links(latest="out")})
+
+    listed = aws.run("download", "--list")
+    assert listed.stdout.splitlines() == [
+        "     link  latest",
+        "  6 bytes  log",
+        r"  3 bytes  out/\x1b[2Jcaf\udce9\n",
+    ]
+    assert "attempt 1 has 1 file (4 bytes) that attempt 2 lacks" in listed.stderr
+    as_json = aws.run("download", "--list", "--json", "--only", "out")
+    assert json.loads(as_json.stdout) == [{"path": odd, "size": 3, "link": False}]
+
+    missed = aws.run("download", "--only", "log", "--only", "*.pt")
+    assert missed.returncode == 78
+    assert "matches '*.pt'" in missed.stderr and "out/ (1 file)" in missed.stderr
+    assert "such as out/best.pt: pass --attempt 1" in missed.stderr
+    assert list(aws.folder.iterdir()) == []
+
+    assert aws.run("download", "--only", "out", "--to", ".").returncode == 0
+    assert tree(aws.folder) == {odd: b"odd"}
+
+
+def links(**targets):
+    return {key_of(name, is_link=True): target.encode() for name, target in targets.items()}
+
+
+def new_place(aws):
+    return JobPlace(aws.cluster["bucket"], f"jobs/{uuid.uuid4()}/")
+
+
+def transfer(aws, place, attempt=1, overwrite=False):
+    client, prefix = Aws("us-east-1"), place.outputs_prefix(attempt)
+    files = plan_download(stored_under(client, place.bucket, prefix), prefix)
+    done = Transfer(client, place.bucket, aws.folder.resolve(), overwrite, bool).run(files)
+    return {each.file.path: each.result for each in done}
+
+
+def test_links_stay_inside_and_are_never_written_through(aws, tmp_path):
+    place = new_place(aws)
+    (aws.folder / "own").symlink_to(tmp_path)
+    bad = links(up="..", root="/", chain="here/..", through="own/x", long="x" * 5000)
+    store(aws, place, 1, 0, {"step-1/w": b"1", **links(latest="step-1", here=".", w="latest/w")})
+    store(aws, place, 1, 0, bad)
+    first = transfer(aws, place)
+    failed = {path for path, result in first.items() if result is Result.FAILED}
+    assert failed == {"up", "root", "chain", "through", "long"}
+    assert {p.name for p in aws.folder.iterdir()} == {"own", "step-1", "latest", "here", "w"}
+    assert str((aws.folder / "latest").readlink()) == "step-1"
+    assert transfer(aws, place)["latest"] is Result.ALREADY_THERE
+
+    store(aws, place, 2, 0, {"latest/w": b"2", "w": b"3", **links(here="step-1")})
+    assert set(transfer(aws, place, 2).values()) == {Result.DIFFERS}
+    assert set(transfer(aws, place, 2, overwrite=True).values()) == {Result.DOWNLOADED}
+    contents = [(aws.folder / path).read_bytes() for path in ("here/w", "latest/w", "w")]
+    assert contents == [b"1", b"2", b"3"]
+
+
+def test_a_file_is_known_again_whatever_its_parts_were(aws):
+    place, s3 = new_place(aws), aws.client("s3")
+    for name, sizes_mib in {"alike": (5, 5, 1), "unlike": (5, 6, 1), "one": (1,)}.items():
+        where = {"Bucket": place.bucket, "Key": place.node_outputs_prefix(1, 0) + name}
+        where["UploadId"] = s3.create_multipart_upload(**where)["UploadId"]
+        bodies = [bytes([n]) * size * 2**20 for n, size in enumerate(sizes_mib)]
+        parts = [
+            {"PartNumber": n, "ETag": s3.upload_part(**where, PartNumber=n, Body=body)["ETag"]}
+            for n, body in enumerate(bodies, start=1)
+        ]
+        s3.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})
+        (aws.folder / name).write_bytes(b"".join(bodies))
+    assert list(transfer(aws, place).values()) == [Result.ALREADY_THERE] * 3
+    assert not aws.calls("s3:GetObject")
+
+
+def test_a_job_without_outputs_is_told_what_comes_back(aws):
+    ended_job(aws, 0)
+    advice = aws.run("download").stderr
+    for each in ("working folder", "--output", "--checkpoints", "BATCHGANG_OUTPUT_DIR"):
+        assert each in advice

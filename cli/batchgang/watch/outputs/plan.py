@@ -1,55 +1,86 @@
 """Where each of the nodes' files goes when they are merged into one tree. No I/O."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
+from batchgang_runtime.model.output_keys import read_key
+
 Parts = tuple[str, ...]
 
 _NODE_FOLDER = re.compile(r"node-(\d{1,9})/(.+)", re.DOTALL)
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\]|^\.(?=\.?$)")
+# What no name can hold, by sys.platform. Any other gets Windows' rules.
+_IMPOSSIBLE = {
+    "linux": re.compile(r"[\x00/]|^\.(?=\.?\Z)"),
+    "darwin": re.compile(r"[\x00/\udc80-\udcff]|^\.(?=\.?\Z)"),
+}
+_IMPOSSIBLE_ELSEWHERE = re.compile(r'[\x00-\x1f/\\:*?"<>|\udc80-\udcff]|^\.(?=\.?\Z)')
 _EXTENSION = re.compile(r"(\.tar)?\.\w{1,16}$", re.ASCII)
 _MOST_NAME_BYTES = 255
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored:
     key: str
     size: int
     etag: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Placed:
     source: Stored
     parts: Parts  # under the target; none is empty, `.` or `..`
     instead_of: Parts | None = None  # the path that another file took
+    is_link: bool = False  # then the object holds its target
+
+    @property
+    def path(self) -> str:
+        return "/".join(self.parts)
 
 
 def plan_download(
-    objects: Iterable[Stored], prefix: str, main_node: int = 0, ignore_case: bool = False
+    objects: Iterable[Stored],
+    prefix: str,
+    main_node: int = 0,
+    ignore_case: bool = False,
+    platform: str = "linux",
 ) -> list[Placed]:
     """Copies that are alike become one. Of those that differ, the main node's keeps the name."""
-    files = [(*_node_and_parts(each.key.removeprefix(prefix)), each) for each in objects]
-    files = [each for each in files if each[2].size or not each[2].key.endswith("/")]
-    files.sort(key=lambda each: (each[0] != main_node, each[0] is None, each[0] or 0, each[2].key))
-    distinct: dict[tuple[Parts, int, str], tuple[int | None, Parts, Stored]] = {}
-    for node, parts, source in files:
-        distinct.setdefault((parts, source.size, source.etag), (node, parts, source))
+    files = [
+        _read(each, prefix, platform) for each in objects if each.size or not each.key.endswith("/")
+    ]
+    files.sort(key=lambda f: (f[0] != main_node, f[0] is None, f[0] or 0, f[1].source.key))
+    distinct: dict[object, tuple[int | None, Placed]] = {}
+    for node, file in files:
+        content = (file.is_link, file.source.size, file.source.etag)
+        distinct.setdefault((file.parts, *content), (node, file))
 
-    tree = _Tree((parts for _, parts, _ in files), ignore_case)
+    tree = _Tree((file.parts for _, file in files), ignore_case)
     placed, displaced = [], []
-    for node, parts, source in distinct.values():
-        if tree.claim(parts):
-            placed.append(Placed(source, parts))
+    for node, file in distinct.values():
+        if tree.claim(file.parts):
+            placed.append(file)
         else:
-            displaced.append((node, parts, source))
-    for node, parts, source in displaced:  # last, so that a made-up name takes no real one
-        free = next(filter(tree.claim, _other_names(parts, node)))
-        placed.append(Placed(source, free, parts))
+            displaced.append((node, file))
+    for node, file in displaced:  # last, so that a made-up name takes no real one
+        free = next(filter(tree.claim, _other_names(file.parts, node)))
+        placed.append(Placed(file.source, free, file.parts, file.is_link))
     return placed
+
+
+def stays_inside(link: Parts, target: str) -> bool:
+    """Whether a link at that path leads to somewhere in the tree, whatever other links do.
+
+    A `..` after a name is refused, as that name may be a link to any depth.
+    """
+    names = [name for name in target.split("/") if name not in ("", ".")]
+    ups = names.count("..")
+    is_relative = bool(target) and not os.path.isabs(target) and "\0" not in target  # noqa: PTH117
+    return is_relative and ups < len(link) and ".." not in names[ups:]
 
 
 class _Tree:
@@ -69,11 +100,24 @@ class _Tree:
         return unicodedata.normalize("NFC", name).casefold() if self._ignore_case else name
 
 
-def _node_and_parts(path: str) -> tuple[int | None, Parts]:
-    found = _NODE_FOLDER.fullmatch(path)
-    node, path = (int(found[1]), found[2]) if found else (None, path)
-    names = (_UNSAFE.sub(lambda bad: f"%{ord(bad[0]):02X}", name) for name in path.split("/"))
-    return node, tuple(_cut(name, _MOST_NAME_BYTES) for name in names if name) or ("unnamed",)
+def _read(source: Stored, prefix: str, platform: str) -> tuple[int | None, Placed]:
+    """Returns the node that stored it, and the place that it asks for."""
+    key = source.key.removeprefix(prefix)
+    found = _NODE_FOLDER.fullmatch(key)
+    node, key = (int(found[1]), found[2]) if found else (None, key)
+    names, is_link = read_key(key)
+    impossible = _IMPOSSIBLE.get(platform, _IMPOSSIBLE_ELSEWHERE)
+    # The first release encoded no name. Its odd ones are escaped, as they always were.
+    safe = (
+        (_UNSAFE if name == spelled else impossible).sub(_escape, name)
+        for name, spelled in zip(names, key.split("/"), strict=True)
+    )
+    parts = tuple(_cut(name, _MOST_NAME_BYTES) for name in safe if name) or ("unnamed",)
+    return node, Placed(source, parts, is_link=is_link)
+
+
+def _escape(found: re.Match[str]) -> str:
+    return f"%{ord(found[0]) & 0xFF:02X}"  # a byte that is not UTF-8 arrives as U+DC00 + byte
 
 
 def _other_names(parts: Parts, node: int | None) -> Iterator[Parts]:
@@ -88,4 +132,7 @@ def _other_names(parts: Parts, node: int | None) -> Iterator[Parts]:
 
 
 def _cut(name: str, most_bytes: int) -> str:
-    return name.encode()[:most_bytes].decode(errors="ignore")
+    name = name[:most_bytes]
+    while len(name.encode(errors="surrogateescape")) > most_bytes:
+        name = name[:-1]
+    return name

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,15 +14,22 @@ from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.logs.events import Selection
-from batchgang.watch.outputs.plan import Placed, Stored, plan_download
-from batchgang.watch.outputs.transfer import Done, Result, Transfer, stored_under
+from batchgang.watch.outputs.picks import overview, picked, unmatched
+from batchgang.watch.outputs.plan import Placed, plan_download
+from batchgang.watch.outputs.summary import some_of, summarise, total_size, visible
+from batchgang.watch.outputs.transfer import Transfer, stored_under
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.phrases import count, numbered
-from batchgang_runtime.model.variables import RUNS
+from batchgang_runtime.model.variables import OUTPUT_DIR, RUNS
 
-_MOST_NAMED = 10
+_WHAT_COMES_BACK = f"""\
+What a job makes or changes in its working folder comes back by default, when it ends.
+`--output PATH` names the outputs instead and uploads them while it runs, and `--checkpoints DIR` \
+brings its checkpoint folder back too.
+An image from before these options returns only what is written under ${OUTPUT_DIR}: \
+run `cdk deploy --all`, or rebuild your own."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class _Source:
     place: JobPlace
     name: str
     attempt: int
-    is_last_attempt: bool
+    attempts: Sequence[int]  # all that may have outputs, in order
     main_node: int = 0
     caveat: str = ""
 
@@ -43,25 +50,86 @@ def download(
     folder: Path | None,
     attempt: int | None,
     overwrite: bool,
+    picks: Sequence[str] = (),
 ) -> int:
     """Returns the exit code: 0 only if the folder now holds every file."""
+    source, files = _choose(aws, cluster, wanted, attempt, picks)
+    leaf = "output" if source.attempt == source.attempts[-1] else f"attempt-{source.attempt}"
+    folder = folder or Path(RUNS, source.name, leaf)
+    with Notices().progress("downloading", total_size(files)) as advance:
+        done = Transfer(aws, source.place.bucket, _make(folder), overwrite, advance).run(files)
+    return summarise(done, folder, "Pass --overwrite, or name another folder with --to.")
+
+
+def list_outputs(
+    aws: Aws,
+    cluster: Cluster,
+    wanted: str | None,
+    *,
+    attempt: int | None,
+    picks: Sequence[str],
+    as_json: bool,
+) -> None:
+    source, files = _choose(aws, cluster, wanted, attempt, picks)
+    files.sort(key=lambda file: file.parts)
+    terminal = Terminal()
+    if as_json:
+        terminal.json([{"path": f.path, "size": f.source.size, "link": f.is_link} for f in files])
+        return
+    for file in files:
+        size = "link" if file.is_link else decimal(file.source.size)
+        terminal.out(f"{size:>9}  {visible(file.path)}")
+    total = f"{count(len(files), 'file')}, {decimal(total_size(files))}"
+    terminal.error(f"{total}, in attempt {source.attempt}")
+
+
+def _choose(
+    aws: Aws, cluster: Cluster, wanted: str | None, attempt: int | None, picks: Sequence[str]
+) -> tuple[_Source, list[Placed]]:
+    """Returns at least one file, and warns of those that only other attempts have."""
     terminal = Terminal()
     if wanted and wanted.startswith("s3://"):
         source = _source_at(aws, wanted, attempt)
+    elif wanted and re.search(r"[/.*]", wanted):
+        raise ConfigError(f"{wanted[:140]!r} is not a job", "To pick files, pass --only PATH.")
     else:
         source = _source_of_job(aws, cluster, wanted, attempt)
-    prefix = source.place.outputs_prefix(source.attempt)
-    objects = stored_under(aws, source.place.bucket, prefix)
-    files = plan_download(objects, prefix, source.main_node, ignore_case=sys.platform != "linux")
+    files = _files_of(aws, source, source.attempt)
     if source.caveat:
         terminal.warn(source.caveat)
     if not files:
         raise _nothing_there(aws, source)
-    leaf = "output" if source.is_last_attempt else f"attempt-{source.attempt}"
-    folder = folder or Path(RUNS, source.name, leaf)
-    with Notices().progress("downloading", _size(files)) as advance:
-        done = Transfer(aws, source.place.bucket, _make(folder), overwrite, advance).run(files)
-    return _summarise(terminal, done, folder)
+    for notice in _in_other_attempts(aws, source, files, picks):
+        terminal.say(notice)
+    if missing := unmatched(files, picks):
+        rows = (
+            f"{name} ({count(n, 'file')})" if n else name for name, n in overview(files, missing[0])
+        )
+        raise ConfigError(
+            f"no output of attempt {source.attempt} matches {missing[0][:200]!r}",
+            f"It has:\n{some_of(rows, 20)}\n--list shows every file.",
+        )
+    return source, picked(files, picks)
+
+
+def _files_of(aws: Aws, source: _Source, attempt: int) -> list[Placed]:
+    prefix = source.place.outputs_prefix(attempt)
+    objects = stored_under(aws, source.place.bucket, prefix)
+    return plan_download(objects, prefix, source.main_node, sys.platform != "linux", sys.platform)
+
+
+def _in_other_attempts(
+    aws: Aws, source: _Source, files: list[Placed], picks: Sequence[str]
+) -> Iterator[str]:
+    here = {file.parts for file in files}
+    for other in (each for each in source.attempts if each != source.attempt):
+        theirs = picked(_files_of(aws, source, other), picks)
+        if lacking := [each for each in theirs if (each.instead_of or each.parts) not in here]:
+            yield (
+                f"attempt {other} has {count(len(lacking), 'file')} "
+                f"({decimal(total_size(lacking))}) that attempt {source.attempt} lacks, "
+                f"such as {visible(lacking[0].path)}: pass --attempt {other}"
+            )
 
 
 def _source_of_job(aws: Aws, cluster: Cluster, wanted: str | None, attempt: int | None) -> _Source:
@@ -77,7 +145,8 @@ def _source_of_job(aws: Aws, cluster: Cluster, wanted: str | None, attempt: int 
         caveat = f"job {job.short_id} is {job.status}: there may be more outputs later"
     elif job.status != "SUCCEEDED" or attempt < job.attempt:
         caveat = f"attempt {attempt} of job {job.short_id} failed: its outputs may be incomplete"
-    return _Source(job.place, job.id, attempt, attempt == job.attempt, job.main_node, caveat)
+    attempts = range(1, job.attempt + 1)
+    return _Source(job.place, job.id, attempt, attempts, job.main_node, caveat)
 
 
 def _source_at(aws: Aws, url: str, attempt: int | None) -> _Source:
@@ -86,23 +155,23 @@ def _source_at(aws: Aws, url: str, attempt: int | None) -> _Source:
         place = JobPlace.from_url(url)
     except ValueError as expected:
         raise ConfigError(f"{url!r} is not a job's folder, {expected}") from None
-    last = max(_attempts_with_outputs(aws, place), default=1)
+    attempts = _attempts_with_outputs(aws, place) or [1]
     name = re.sub(r"[^\w-]", "_", place.prefix.split("/")[-2])
-    return _Source(place, name, attempt or last, attempt in (None, last))
+    return _Source(place, name, attempt or attempts[-1], attempts)
 
 
 def _attempts_with_outputs(aws: Aws, place: JobPlace) -> list[int]:
-    def first_of(attempt: int) -> Stored | None:
-        return next(stored_under(aws, place.bucket, place.outputs_prefix(attempt)), None)
+    def has_some(attempt: int) -> bool:
+        return any(stored_under(aws, place.bucket, place.outputs_prefix(attempt)))
 
-    return list(filter(first_of, range(1, MOST_ATTEMPTS + 1)))
+    return list(filter(has_some, range(1, MOST_ATTEMPTS + 1)))
 
 
 def _nothing_there(aws: Aws, source: _Source) -> ConfigError:
-    advice = "A job's outputs are what its ranks write under $BATCHGANG_OUTPUT_DIR."
+    advice, url = _WHAT_COMES_BACK, visible(source.place.url)
     if others := _attempts_with_outputs(aws, source.place):
         advice = f"There are some of {numbered('attempt', others)}: pass --attempt {others[-1]}."
-    return ConfigError(f"attempt {source.attempt} has no outputs in {source.place.url}", advice)
+    return ConfigError(f"attempt {source.attempt} has no outputs in {url}", advice)
 
 
 def _make(folder: Path) -> Path:
@@ -113,38 +182,3 @@ def _make(folder: Path) -> Path:
         raise ConfigError(
             f"cannot make the folder {folder}: {error.strerror}", "Name another with --to."
         ) from None
-
-
-def _summarise(terminal: Terminal, done: list[Done], folder: Path) -> int:
-    def files(result: Result) -> list[Placed]:
-        return [each.file for each in done if each.result is result]
-
-    if renamed := [each.file for each in done if each.file.instead_of]:
-        terminal.say("nodes wrote different files under one name, so these have their node's too:")
-        _name(terminal, map(_path, renamed))
-    new, old = files(Result.DOWNLOADED), files(Result.ALREADY_THERE)
-    also = f"; {len(old)} already there" if old else ""
-    terminal.out(f"Downloaded {count(len(new), 'file')} ({decimal(_size(new))}) to {folder}{also}")
-    if differing := files(Result.DIFFERS):
-        terminal.error(f"error: kept your own, different {count(len(differing), 'file')}:")
-        _name(terminal, map(_path, differing))
-        terminal.error("Pass --overwrite to take the job's, or name another folder with --to.")
-    if failed := [each for each in done if each.result is Result.FAILED]:
-        terminal.error(f"error: {count(len(failed), 'file')} could not be written:")
-        _name(terminal, (f"{_path(each.file)}: {each.why}" for each in failed))
-    return 1 if differing or failed else 0
-
-
-def _name(terminal: Terminal, names: Iterable[str]) -> None:
-    listed = sorted(names)
-    more = [f"and {len(listed) - _MOST_NAMED} more"] if len(listed) > _MOST_NAMED else []
-    for name in (*listed[:_MOST_NAMED], *more):
-        terminal.error(f"  {name}")
-
-
-def _path(file: Placed) -> str:
-    return "/".join(file.parts)
-
-
-def _size(files: Iterable[Placed]) -> int:
-    return sum(file.source.size for file in files)
