@@ -10,6 +10,7 @@ import typer
 from batchgang.acceptance.command import accept
 from batchgang.cli_options import ClusterOption, JsonOption, RegionOption, with_job_options
 from batchgang.reports.commands import bench, compare, report
+from batchgang.shared.commands import shared
 from batchgang.submit.command import submit
 from batchgang.watch.commands import cancel, download, logs, ls, stacks, status
 from batchgang_runtime.model.errors import ConfigError
@@ -122,6 +123,7 @@ def doctor(
 app.command(context_settings=_ENDS_WITH_A_COMMAND)(submit)
 for _command in (ls, status, logs, stacks, cancel, report, download, bench, compare, accept):
     app.command()(_command)
+app.add_typer(shared, name="shared")
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ from batchgang.watch.jobs.record import Job, Record, read_job
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
 
+SHARED_JOB = "batchgang-shared-"  # starts the name of each job of `batchgang shared`
+
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ID_START = re.compile(r"[0-9a-f][0-9a-f-]*")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
@@ -70,7 +72,8 @@ def fleet_of(cluster: Cluster, job: Job) -> FleetInfo | None:
 
 def _latest(aws: Aws, cluster: Cluster, queues: list[str]) -> str:
     user = caller_name(aws)
-    for job in jobs_of(aws, newest_first(aws, queues)):
+    own = (job for job in newest_first(aws, queues) if not job["jobName"].startswith(SHARED_JOB))
+    for job in jobs_of(aws, own):
         if job.user == user:
             return job.id
     raise JobNotFoundError(
