@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -44,18 +43,22 @@ def get_files(job: SharedJob, path: str, to: str, overwrite: bool) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         with Notices().progress("downloading", total_size(files)) as advance:
             transfer = Transfer(job.aws, bucket, folder.resolve(), overwrite, advance)
-            for parts in _folders(entries):
-                with suppress(OSError):  # each file in it reports that
-                    transfer.make_folder(parts)
+            not_made = ["/".join(each) for each in _folders(entries) if not _make(transfer, each)]
             done = transfer.run(files)
     except OSError as error:
         raise ConfigError(f"cannot make {visible(str(folder))}: {error.strerror}") from None
     code = summarise(done, folder, "Pass --overwrite, or name another place.")
+    if not_made:
+        terminal.error(f"error: these folders could not be made:\n{some_of(not_made)}")
+        code = 1
     if special := [each["path"] for each in entries if each["kind"] == OTHER]:
         terminal.warn(f"left out, as they are no files, folders or links:\n{some_of(special)}")
     if lost := [e["path"] for n, e in enumerate(entries) if _travels(e) and str(n) not in stored]:
         terminal.error(some_of(lost))
-        raise job.failure(f"{count(len(lost), 'file')}, named above, did not come")
+        raise job.failure(
+            f"{count(len(lost), 'file')}, named above, did not come: "
+            "the job was cut short, or another removed them meanwhile"
+        )
     return code
 
 
@@ -76,6 +79,13 @@ def _folders(entries: list[dict[str, Any]]) -> list[tuple[str, ...]]:
     paths = (each["path"] for each in entries[1:] if each["kind"] == FOLDER)
     inside = (Stored(f"node-0/{key_of(path)}/-", 1, "") for path in paths)
     return [file.parts[:-1] for file in plan_download(inside, "", platform=sys.platform)]
+
+
+def _make(transfer: Transfer, folder: tuple[str, ...]) -> bool:
+    try:
+        return transfer.make_folder(folder)
+    except OSError:
+        return False
 
 
 def _travels(entry: dict[str, Any]) -> bool:

@@ -120,18 +120,18 @@ class SharedJob:
             raise
         answer = _PATIENCE.call(self._answer)
         if answer is None:
-            raise self.failure("its task may be partly done")
+            raise self.failure("the job did not finish, and may have done a part of its task")
         self.has_answered = True
         if "error" in answer:
             lines = (some_of(answer["names"], 20), answer["advice"])
             raise ConfigError(visible(answer["error"]), "\n".join(filter(None, lines)))
         return answer
 
-    def failure(self, consequence: str) -> ConfigError:
+    def failure(self, what: str) -> ConfigError:
         """For a job that has ended without doing all of its task."""
         job, verdict = self._ended, _PATIENCE.call(api.ending, self.aws, self._ended).verdict
         return ConfigError(
-            f"job {job.short_id} did not finish, so {consequence}",
+            what,
             f"{harmless(render(verdict))}\nIts log: batchgang logs {job.id} {self._where}",
         )
 

@@ -145,6 +145,9 @@ class Tasks:
         (self._output / FILES).mkdir()
         for number, entry in enumerate(entries):
             source, output = top / entry["path"], self._output / FILES / str(number)
+            if entry["kind"] == LINK and source.is_file() and self._is_inside(source):
+                # As in a snapshot of Hugging Face's cache: the link alone would bring no data.
+                entry["kind"] = LINK if source.resolve().is_relative_to(top) else FILE
             if entry["kind"] == FILE:
                 output.symlink_to(source)
             elif entry["kind"] == LINK:

@@ -53,3 +53,15 @@ def test_ctrl_c_cancels_the_job_which_is_not_the_latest_one(aws):
     assert f"cancelled job {job['jobId']}" in run.output
     assert job["timeout"] == {"attemptDurationSeconds": 900}
     assert own in aws.run("cancel").stdout
+
+
+def test_rm_spares_a_folder_that_a_job_took_while_its_host_started(aws):
+    aws.plan(simulated=True, hold="RUNNABLE")
+    run = aws.start("shared", "rm", "-r", "--yes", "runs")
+    remover = aws.wait_for_job()
+    aws.submit(["true"], env={"BATCHGANG_CHECKPOINT_DIR": "/shared/runs/a"})
+    aws.release(remover)
+    assert run.wait() == 78
+    assert "/shared/runs/a holds the checkpoints" in run.output
+    assert aws.wait(remover)["status"] == "FAILED"
+    assert not [each for each in aws.requests("s3:PutObject") if "request.json" in each["path"]]

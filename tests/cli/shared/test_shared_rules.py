@@ -169,3 +169,14 @@ def test_rm_removes_all_or_nothing(node):
 @pytest.mark.parametrize("path", ["run", "alias", "self/run/step-1", "run/step-1/w"])
 def test_rm_knows_a_checkpoint_folder_under_any_name(node, path):
     assert "job j" in refusal(node.tasks.rm, [path], True, {"alias/step-1": "j"})["error"]
+
+
+def test_get_makes_links_work_in_the_copy_or_brings_their_file(node, tmp_path):
+    folder = node.root / "run"
+    (node.root / "blob").write_bytes(b"blob")
+    targets = {"a": folder / "step-1", "b": "../blob", "c": "../out/w"}
+    for name, target in targets.items():
+        (folder / name).symlink_to(target)
+    entries = node.tasks.get("run")["entries"]
+    sent = [(entries[n]["kind"], (tmp_path / f"output/files/{n}").read_bytes()) for n in (1, 2, 3)]
+    assert sent == [("link", b"step-1"), ("file", b"blob"), ("link", b"../out/w")]
