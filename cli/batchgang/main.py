@@ -9,6 +9,7 @@ import typer
 
 from batchgang.acceptance.command import accept
 from batchgang.cli_options import ClusterOption, JsonOption, RegionOption, with_job_options
+from batchgang.local.flags import with_local_flags
 from batchgang.reports.commands import bench, compare, report
 from batchgang.submit.command import submit
 from batchgang.watch.commands import cancel, download, logs, ls, stacks, status
@@ -50,6 +51,7 @@ def _root(
 
 @app.command(context_settings=_ENDS_WITH_A_COMMAND)
 @with_job_options
+@with_local_flags
 def local(
     command: Annotated[
         list[str] | None,
@@ -59,6 +61,8 @@ def local(
     **flags: Any,
 ) -> None:
     """Run a job on this machine, as Batch would on several.
+
+    A `submit` line works unchanged. Add --isolate to find what would go wrong only on Batch.
 
     Example: batchgang local --nodes 2 -- python train.py
     """

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
-import shutil
+import json
+import os
 import signal
+import subprocess
 import sys
-import sysconfig
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
+from batchgang.local import node_entry
 from batchgang.local.plan import MAIN_NODE
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.tags import split_off_own_lines, without_routine_lines
 from batchgang_runtime.system.output.console import STDERR, STDOUT
 from batchgang_runtime.system.output.lines import MAX_LINE_BYTES
@@ -22,19 +27,15 @@ from batchgang_runtime.system.program import Program
 
 # A node's longest line: every byte escaped, and a tag.
 _LINE_LIMIT = 4 * MAX_LINE_BYTES + 100
+_REPORT_LIMIT = 2**30
 _STOP_MARGIN_S = 20.0  # what a healthy node may need beyond the grace period
-
-
-def node_program() -> list[str]:
-    # The script is safer than -m, which lets a user's random.py or queue.py shadow Python's.
-    script = shutil.which("batchgang-node", path=sysconfig.get_path("scripts"))
-    return [script] if script else [sys.executable, "-m", "batchgang_runtime"]
 
 
 class LocalNodes:
     def __init__(self, program: Program, grace_s: float) -> None:
         self.exit_codes: dict[int, int] = {}  # in order of exit
         self.gave_up = False  # on waiting for the main node
+        self.report: Report | None = None  # the main node's latest
         self._program = program
         self._stop_s = grace_s + _STOP_MARGIN_S
         self._pids: dict[int, int] = {}
@@ -42,11 +43,24 @@ class LocalNodes:
         self._give_up_at: float | None = None
         self._changed = asyncio.Event()
 
-    async def run(self, argv: Sequence[str], environments: Sequence[Mapping[str, str]]) -> None:
+    async def run(
+        self,
+        arguments: Sequence[str],
+        environments: Sequence[Mapping[str, str]],
+        folders: Sequence[Path | None],
+    ) -> None:
         """Returns when every node has ended or has overstayed."""
         allow_open_files(2 * len(environments) + 256)
-        for node, environ in enumerate(environments):  # the main node first, as on Batch
-            self._start(node, argv, environ)
+        # A path is safer than -m, which lets a user's random.py or queue.py shadow Python's.
+        argv = [sys.executable, node_entry.__file__, *arguments]
+        reports, main_nodes_end = os.pipe()
+        self._relays.append(Relay(reports, self._take_reports, line_limit=_REPORT_LIMIT))
+        try:
+            for node, environ in enumerate(environments):  # the main node first, as on Batch
+                stdin = main_nodes_end if node == MAIN_NODE else subprocess.DEVNULL
+                self._start(node, argv, environ, folders[node], stdin)
+        finally:
+            os.close(main_nodes_end)
         self._program.signals.on_stacks_wanted = partial(self._signal, MAIN_NODE, signal.SIGUSR1)
         self._program.signals.listen(self._forward)
         await self._wait(lambda: MAIN_NODE in self.exit_codes)
@@ -65,13 +79,29 @@ class LocalNodes:
         for relay in self._relays:
             relay.close()
 
-    def _start(self, node: int, argv: Sequence[str], environ: Mapping[str, str]) -> None:
-        with signals_held():
-            child = self._program.children.spawn(argv, environ, partial(self._ended, node))
+    def _start(
+        self,
+        node: int,
+        argv: Sequence[str],
+        environ: Mapping[str, str],
+        folder: Path | None,
+        stdin: int,
+    ) -> None:
+        ended = partial(self._ended, node)
+        try:
+            with signals_held():
+                child = self._program.children.spawn(argv, environ, ended, stdin=stdin, cwd=folder)
+        except OSError as error:
+            raise ConfigError(f"node {node} cannot be started: {error.strerror}") from None
         self._pids[node] = child.pid
         for pipe, fd in ((child.stdout, STDOUT), (child.stderr, STDERR)):
             congested = partial(self._program.console.congested, fd)
             self._relays.append(Relay(pipe, partial(self._deliver, fd), congested, _LINE_LIMIT))
+
+    def _take_reports(self, lines: bytes) -> None:
+        for line in lines.splitlines():
+            with contextlib.suppress(json.JSONDecodeError):  # it was killed as it wrote
+                self.report = Report.from_json(json.loads(line))
 
     def _deliver(self, fd: int, lines: bytes) -> None:
         shown = without_routine_lines(lines) if fd == STDERR else lines

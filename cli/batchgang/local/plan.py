@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from batchgang.local.node_entry import JOB_VARIABLE_PREFIX
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.recognise import options_for
 from batchgang_runtime.model import batch
@@ -23,6 +25,12 @@ MAIN_NODE = 0
 class GpuShares:
     by_node: list[tuple[str, ...]]
     notice: str
+
+
+@dataclass(frozen=True)
+class NodePlace:
+    folder: Path | None = None  # its working folder, unless that is the user's
+    variables: Mapping[str, str] = field(default_factory=dict)  # for the job; they win over --env
 
 
 def local_options(
@@ -52,7 +60,9 @@ def share_gpus(gpus: Gpus, nodes: int, procs: int | None) -> GpuShares:
 def node_environments(
     inherited: Mapping[str, str],
     shares: GpuShares,
+    places: Sequence[NodePlace],
     *,
+    env: Mapping[str, str],
     job_id: str,
     token: str,
     procs: int | None,
@@ -65,13 +75,18 @@ def node_environments(
     if nodes > 1 and (procs or len(shares.by_node[0])) <= 1:
         # Each node would take every core for its own; with more ranks the runtime sets this.
         base.setdefault("OMP_NUM_THREADS", str(max(cores // nodes, 1)))
-    return [
-        {
-            **base,
+    environments = []
+    for node, (share, place) in enumerate(zip(shares.by_node, places, strict=True)):
+        own = {
             **batch.batch_variables(Identity(nodes, node, MAIN_NODE, LOOPBACK, job_id, 1, token)),
             VISIBLE_DEVICES: ",".join(share),
             WAIT_FOR_READER: "1",
             DISK_IS_KEPT: "1",
         }
-        for node, share in enumerate(shares.by_node)
-    ]
+        of_the_job = {
+            JOB_VARIABLE_PREFIX + name: value
+            for name, value in {**env, **place.variables}.items()
+            if name not in own
+        }
+        environments.append(base | own | of_the_job)
+    return environments

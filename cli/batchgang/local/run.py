@@ -2,15 +2,15 @@
 
 import os
 import secrets
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from batchgang.local.nodes import LocalNodes, node_program
-from batchgang.local.plan import MAIN_NODE, local_options, node_environments, share_gpus
+from batchgang.local.flags import read_rehearsal
+from batchgang.local.nodes import LocalNodes
+from batchgang.local.plan import MAIN_NODE, NodePlace, local_options, node_environments, share_gpus
+from batchgang.local.rehearse import LocalJob, node_places
 from batchgang_runtime.arguments import require_command
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.model.batch import new_job_id
@@ -18,8 +18,10 @@ from batchgang_runtime.model.bench_options import bench_wanted
 from batchgang_runtime.model.options import option_flags, report_option, resolve_options
 from batchgang_runtime.model.phrases import count, describe_exit
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Cause, Verdict, bad_node
-from batchgang_runtime.system.gpus import find_gpus
+from batchgang_runtime.model.variables import VISIBLE_DEVICES
+from batchgang_runtime.model.verdict import Cause, Verdict, bad_node, misconfigured
+from batchgang_runtime.protocol.files import TransferError
+from batchgang_runtime.system.gpus import Gpus, find_gpus
 from batchgang_runtime.system.network.ports import claim_port
 from batchgang_runtime.system.program import Program, run_program
 
@@ -27,7 +29,7 @@ from batchgang_runtime.system.program import Program, run_program
 def run_local(
     nodes: int, flags: Mapping[str, Any], command: Sequence[str], environ: Mapping[str, str]
 ) -> int:
-    """Returns the job's exit code."""
+    """Returns the job's exit code. `flags` holds the job options and what `Rehearsal` reads."""
     return run_program(partial(_run, nodes, flags, command, environ), environ)
 
 
@@ -42,32 +44,51 @@ async def _run(
     options = resolve_options(flags, environ)
     if not bench_wanted({}, command, environ):
         require_command(command, "batchgang local --nodes 2")
-    gpus = await program.signals.unless_stopped(find_gpus(program.children, environ))
-    options = local_options(command, options, nodes, gpus, Surroundings(environ))
-    shares = share_gpus(gpus, nodes, options.procs)
-    program.console.say(f"starting {count(nodes, 'node')} on this machine; {shares.notice}")
-    job_id = new_job_id("local")
+    rehearsal = read_rehearsal(flags, environ)
+    for notice in rehearsal.notices:
+        program.console.say(notice)
+    # As on Batch, nothing else that --env sets has a say in finding the GPUs.
+    mask = {name: value for name, value in rehearsal.env.items() if name == VISIBLE_DEVICES}
+    gpus = await program.signals.unless_stopped(find_gpus(program.children, {**environ, **mask}))
+    here = Surroundings({**environ, **rehearsal.env})
+    options = local_options(command, options, nodes, gpus, here)
+    job = LocalJob(new_job_id("local"), nodes, command, options, rehearsal, environ)
+    try:
+        async with node_places(job, program) as places:
+            return await _run_nodes(job, places, gpus, program)
+    except TransferError as error:
+        why = error.problem
+        verdict = misconfigured(Cause.NOT_PREPARED, why.summary, [], why.advice, why.evidence)
+        return Report(verdict, job_id=job.id, attempt=1, nodes=nodes)
+
+
+async def _run_nodes(
+    job: LocalJob, places: Sequence[NodePlace], gpus: Gpus, program: Program
+) -> Report:
+    shares = share_gpus(gpus, job.nodes, job.options.procs)
+    program.console.say(f"starting {count(job.nodes, 'node')} on this machine; {shares.notice}")
     environments = node_environments(
-        environ,
+        job.shell,
         shares,
-        job_id=job_id,
+        places,
+        env=job.rehearsal.env,
+        job_id=job.id,
         token=secrets.token_hex(16),
-        procs=options.procs,
+        procs=job.options.procs,
         cores=_cores(),
     )
 
     # The verdict is taken from the report, so that it can be shown after every node's output.
-    with claim_port() as port, tempfile.TemporaryDirectory(prefix="batchgang-") as scratch:
-        report_file = Path(scratch, "report.json")
-        options = replace(options, port=options.port or port, report=str(report_file))
+    with claim_port() as port:
+        options = replace(job.options, port=job.options.port or port, report=None)
         gang = LocalNodes(program, options.grace)
-        await gang.run([*node_program(), *option_flags(options), "--", *command], environments)
-        report = Report.from_json(report_file.read_text()) if report_file.exists() else None
+        arguments = [*option_flags(options), "--", *job.command]
+        await gang.run(arguments, environments, [place.folder for place in places])
 
     # If we had to stop the main node ourselves, its report says only that.
-    if report and (program.signals.received or not gang.gave_up):
-        return report
-    return Report(_lost_node(gang.exit_codes), job_id=job_id, attempt=1, nodes=nodes)
+    if gang.report and (program.signals.received or not gang.gave_up):
+        return gang.report
+    return Report(_lost_node(gang.exit_codes), job_id=job.id, attempt=1, nodes=job.nodes)
 
 
 def _lost_node(exit_codes: Mapping[int, int]) -> Verdict:

@@ -71,6 +71,7 @@ class Children:
         *,
         helper: bool = False,
         stdin: int = subprocess.DEVNULL,
+        cwd: os.PathLike[str] | None = None,
     ) -> Child:
         """`on_exit` gets the exit code, or minus the signal. Raises OSError.
 
@@ -86,6 +87,7 @@ class Children:
             process = subprocess.Popen(
                 argv,
                 env={**environ, self._marker: "1"},
+                cwd=cwd,
                 stdin=stdin,
                 stdout=pipes[0][1],
                 stderr=pipes[1][1],
