@@ -98,6 +98,7 @@ class IsolatedNodes:
         folders = {OUTPUT_DIR: output, CHECKPOINT_DIR: chosen or self.folder / CHECKPOINTS}
         folders |= {name: copy / env[name] for name in folders if env.get(name)}
         variables = {name: os.path.realpath(path) for name, path in folders.items()}
+        variables["BATCHGANG_WORKING_COPY"] = str(copy)  # --data may replace what is in it
         # A node has no repository, and git must not find the user's above the copy.
         return NodePlace(copy, variables | {"PWD": str(copy), "GIT_CEILING_DIRECTORIES": str(node)})
 
