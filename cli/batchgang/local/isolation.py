@@ -18,6 +18,7 @@ from batchgang.local.plan import MAIN_NODE, NodePlace
 from batchgang.local.run_folder import CHECKPOINTS, locked, sole_use_of
 from batchgang.submit.folder import Listing
 from batchgang_runtime.agent import checkpoint_folder
+from batchgang_runtime.model.data_sets import WORKING_COPY
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count
 from batchgang_runtime.model.variables import CHECKPOINT_DIR, OUTPUT_DIR, RUNS
@@ -98,7 +99,7 @@ class IsolatedNodes:
         folders = {OUTPUT_DIR: output, CHECKPOINT_DIR: chosen or self.folder / CHECKPOINTS}
         folders |= {name: copy / env[name] for name in folders if env.get(name)}
         variables = {name: os.path.realpath(path) for name, path in folders.items()}
-        variables["BATCHGANG_WORKING_COPY"] = str(copy)  # --data may replace what is in it
+        variables[WORKING_COPY] = str(copy)  # --data may replace what is in it
         # A node has no repository, and git must not find the user's above the copy.
         return NodePlace(copy, variables | {"PWD": str(copy), "GIT_CEILING_DIRECTORIES": str(node)})
 

@@ -79,8 +79,7 @@ class Outputs:
     def _plan(self, *, at_the_end: bool, with_working_folder: bool = False) -> OutputPlan:
         job, options, folder = self._job, self._job.options, self._folder
         named = [Source(os.path.normpath(folder / each), _name_of(each)) for each in options.output]
-        skipped = [str(folder / each.partition("=s3://")[0]) for each in options.data]
-        skipped.append(str(self._workspace))
+        skipped = [str(self._workspace)]
         if options.checkpoints:
             own = Source(str(folder / options.checkpoints), options.checkpoints)
             skipped.append(own.path)
