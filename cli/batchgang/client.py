@@ -18,7 +18,7 @@ from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import AwsError, aws_errors
 from batchgang.notices import Notices
 from batchgang.submit.plan import plan_job
-from batchgang.submit.resume import resuming
+from batchgang.submit.resume import continuing
 from batchgang.submit.send import SubmitInDoubtError, send_job
 from batchgang.submit.spec import DEFAULT_RETRIES, JobSpec, option_variables
 from batchgang.watch import api
@@ -75,6 +75,7 @@ class Client:
         resume: str | None = None,
         tags: Mapping[str, str] | None = None,
         options: JobOptions | None = None,
+        from_job: str | None = None,
     ) -> str:
         """Returns the job's id once Batch has it. Notices go to the logger `batchgang`."""
         if not command or not command[0]:
@@ -96,8 +97,9 @@ class Client:
         )
         notices = Notices(_log)
         with aws_errors():
-            if resume is not None:
-                spec = resuming(self.aws, self.cluster, spec, resume)
+            spec = continuing(
+                self.aws, self.cluster, spec, notices, resume=resume, from_job=from_job
+            )
             return send_job(self.aws, plan_job(self.aws, self.cluster, spec, notices), notices)
 
     def wait(self, job: str, timeout: timedelta | None = None) -> Report:

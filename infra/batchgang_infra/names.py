@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+from batchgang_runtime.model import variables
+
 DESCRIPTION_VERSION = 1
+UNKNOWN_FEATURES = "unknown"  # in a fleet's description, for an image that we did not build
 CLUSTER_VARIABLE = "BATCHGANG_CLUSTER"
 CLUSTER_TAG = "batchgang:cluster"
 FLEET_TAG = "batchgang:fleet"
 TAG_TEXT = r"[\w .:/=+@-]"  # a character that AWS allows in a tag
 CODE_PREFIX = "code/"
 JOBS_PREFIX = "jobs/"
-SHARED_PATH = "/shared"
-SCRATCH_PATH = "/scratch"
+SHARED_PATH = variables.SHARED_PATH
+SCRATCH_PATH = variables.SCRATCH_PATH
 HOST_SYS_PATH = "/host/sys"
 
 

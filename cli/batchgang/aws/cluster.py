@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -13,7 +13,13 @@ from batchgang.aws.errors import aws_errors
 from batchgang.aws.session import Aws
 from batchgang_infra.config.load import FILE_NAME, config_path, load_config
 from batchgang_infra.model.schema import ClusterConfig
-from batchgang_infra.names import CLUSTER_VARIABLE, DESCRIPTION_VERSION, Names
+from batchgang_infra.names import (
+    CLUSTER_VARIABLE,
+    CODE_PREFIX,
+    DESCRIPTION_VERSION,
+    JOBS_PREFIX,
+    Names,
+)
 from batchgang_runtime.model.errors import ConfigError
 
 _PARAMETERS_PER_CALL = 10
@@ -39,6 +45,10 @@ class FleetInfo:
     zone: str
     subnet: str
     reservation: str | None = None
+    # The first release described none of these.
+    features: Sequence[str] | str = ()  # of its image: some of FEATURES, or UNKNOWN_FEATURES
+    disk_bytes: int | None = None
+    has_nvme: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,7 @@ class Cluster:
     submitter_policy: str
     file_system: str | None = None
     default_security_group: str | None = None
+    access_pages: int | None = None  # how many parameters list [access]; None if none does
 
     def fleet(self, name: str | None) -> FleetInfo:
         """A cluster's only fleet needs no name."""
@@ -140,6 +151,18 @@ def read_cluster(aws: Aws, name: str) -> Cluster:
         if path in found  # a deploy may just be removing it
     }
     return _described(Cluster, {**facts, "fleets": fleets})
+
+
+def readable_locations(aws: Aws, cluster: Cluster) -> list[str] | None:
+    """Each `bucket` or `bucket/prefix` that jobs may read. None if the description does not say."""
+    if cluster.access_pages is None:
+        return None
+    paths = [Names(cluster.name).parameter(f"access/{n}") for n in range(cluster.access_pages)]
+    pages = _read_parameters(aws, paths).values()
+    if len(pages) < len(paths):  # a deploy is changing them
+        return None
+    own = [f"{cluster.bucket}/{prefix}".rstrip("/") for prefix in (CODE_PREFIX, JOBS_PREFIX)]
+    return [*own, *(location for page in pages for location in page.get("readable", []))]
 
 
 def _read_parameters(aws: Aws, paths: list[str]) -> dict[str, dict[str, Any]]:

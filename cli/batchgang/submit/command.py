@@ -53,6 +53,9 @@ def submit(
     resume: Annotated[
         str | None, _option("--resume", "JOB", "Use the checkpoint folder of a job that has ended.")
     ] = None,
+    from_job: Annotated[
+        str | None, _option("--from", "JOB", "Start from a copy of an ended job's checkpoints.")
+    ] = None,
     tag: Annotated[list[str] | None, _option("--tag", "KEY=VALUE", "A tag for the job.")] = None,
     no_upload: Annotated[
         bool, _option("--no-upload", None, "Send no folder: the code is in the image or /shared.")
@@ -73,8 +76,9 @@ def submit(
     """
     from batchgang.aws.cluster import open_cluster
     from batchgang.aws.errors import aws_errors
+    from batchgang.notices import Notices
     from batchgang.submit.arguments import parse_duration_s, parse_env, parse_pairs
-    from batchgang.submit.resume import resuming
+    from batchgang.submit.resume import continuing
     from batchgang.submit.run import run_submit, show_plan
     from batchgang.submit.spec import JobSpec, option_variables
     from batchgang_runtime.arguments import require_command
@@ -96,10 +100,11 @@ def submit(
             timeout_s=None if timeout is None else parse_duration_s(timeout),
             retries=retries,
         )
-        if resume is None:
+        if resume is None and from_job is None:
             return spec
         with aws_errors():
-            return resuming(*open_cluster(cluster, region), spec, resume)
+            aws, opened = open_cluster(cluster, region)
+            return continuing(aws, opened, spec, Notices(), resume=resume, from_job=from_job)
 
     if detach and flags["report"]:
         advice = "Once the job has ended, `batchgang report --json` prints it."

@@ -1,17 +1,19 @@
 """Lists what the working folder sends to the nodes, without reading any of it."""
 
 import os
+import posixpath
 import stat
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 
 from rich.filesize import decimal
 
 from batchgang.submit.ignore import OWN_FILE, IgnoreRules, Reason
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.variables import SCRATCH_PATH, SHARED_PATH
 
 MAX_BYTES = 500_000_000
 MAX_ENTRIES = 100_000
@@ -32,6 +34,8 @@ class Listing:
     root: Path
     entries: Sequence[Entry]  # sorted, so a folder comes before what it holds
     left_out: Mapping[Reason, Sequence[str]]
+    # Into /shared or /scratch, with their absolute targets. They are not among the entries.
+    links: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -47,9 +51,21 @@ class Listing:
         needed = {Path(os.path.relpath(real, self.root)).as_posix(), *Path(name).parts[:1]}
         return needed <= {entry.name for entry in self.entries}
 
+    def leads_to_a_mount(self, name: str) -> bool:
+        path = PurePosixPath(posixpath.normpath(name))
+        return any(each.as_posix() in self.links for each in (path, *path.parents))
+
+    def without_links(self, names: Collection[str]) -> "Listing":
+        if not names:
+            return self
+        outer = [*self.left_out.get(Reason.OUTER_LINK, ()), *names]
+        links = {name: target for name, target in self.links.items() if name not in names}
+        return replace(self, left_out={**self.left_out, Reason.OUTER_LINK: outer}, links=links)
+
     @property
     def notices(self) -> list[str]:
-        return [
+        kept = [f"links into the nodes' {SHARED_PATH} or {SCRATCH_PATH}: {_some([*self.links])}"]
+        return kept * bool(self.links) + [
             f"left out ({reason.value}): {_some(self.left_out[reason])}"
             for reason in Reason
             if reason in self.left_out and reason is not Reason.CLUTTER
@@ -59,6 +75,7 @@ class Listing:
 def list_folder(folder: Path) -> Listing:
     entries: list[Entry] = []
     left_out: dict[Reason, list[str]] = {}
+    links: dict[str, str] = {}
     size, deadline = 0, None
     try:
         root = folder.resolve(strict=True)
@@ -68,6 +85,9 @@ def list_folder(folder: Path) -> Listing:
                 "Submit from the folder that holds your code, or pass --no-upload.",
             )
         for entry, reason in _walk(root):
+            if reason is Reason.OUTER_LINK and (target := _mount_target(root / entry.name)):
+                links[entry.name] = target
+                continue
             if reason:
                 slash = "/" if stat.S_ISDIR(entry.mode) else ""
                 left_out.setdefault(reason, []).append(entry.name + slash)
@@ -82,7 +102,7 @@ def list_folder(folder: Path) -> Listing:
         raise unreadable(error.filename or folder, error) from None
     if deadline:
         raise _too_large(entries, by_size=size > MAX_BYTES)
-    return Listing(root, sorted(entries, key=lambda entry: entry.name), left_out)
+    return Listing(root, sorted(entries, key=lambda entry: entry.name), left_out, links)
 
 
 def unreadable(path: object, error: OSError) -> ConfigError:
@@ -127,6 +147,14 @@ def _inner_target(root: Path, link: Path) -> str:
     if stays_inside and not written.is_absolute():
         return written.as_posix()
     return Path(os.path.relpath(real, link.parent)).as_posix()
+
+
+def _mount_target(link: Path) -> str | None:
+    """As written first: on this machine, /shared may itself be a link to somewhere else."""
+    for target in (posixpath.normpath(link.readlink().as_posix()), os.path.realpath(link)):
+        if any(PurePosixPath(target).is_relative_to(each) for each in (SHARED_PATH, SCRATCH_PATH)):
+            return target
+    return None
 
 
 def _too_large(entries: Sequence[Entry], *, by_size: bool) -> ConfigError:

@@ -4,15 +4,20 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
-from fnmatch import translate
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from batchgang_runtime.model.variables import RUNS
+from batchgang_infra.config.text_files import SAVE_AS_UTF_8, read_text
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.kinds_of_files import (
+    CLUTTER,
+    ENVIRONMENT_MARKS,
+    TOOLING,
+    may_hold_credentials,
+)
 
 OWN_FILE = ".batchgangignore"
 _GIT_FILE = ".gitignore"
@@ -26,22 +31,6 @@ class Reason(Enum):
     OUTER_LINK = "links that lead out of the folder"
     SPECIAL = "neither files, folders nor links"
     CLUTTER = "caches"  # not worth a notice
-
-
-def _named(patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(map(translate, patterns.split())), re.IGNORECASE)
-
-
-_CREDENTIALS = _named(
-    ".env .env.* *.env .envrc *.pem *.key *.p12 *.pfx *.ppk id_rsa* id_dsa* id_ecdsa* id_ed25519* "
-    ".aws .ssh .gnupg .kube .netrc .pypirc .npmrc .git-credentials"
-)
-_SAMPLES = _named("*.example *.sample *.template")
-_TOOLING = _named(".git .hg .svn .venv .tox .nox .pixi node_modules")
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")  # by name, `env/` may well be the user's package
-_CLUTTER = _named(
-    "__pycache__ .mypy_cache .pytest_cache .ruff_cache .ipynb_checkpoints .DS_Store cdk.out " + RUNS
-)
 
 
 @dataclass(frozen=True)
@@ -76,9 +65,11 @@ class IgnoreRules:
             return cls(frozenset())
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         personal = _ask_git(root, "config", "-z", "--path", "core.excludesFile")
+        # In a worktree or submodule, .git is a file that says where the rest is.
+        excludes = _ask_git(top, "rev-parse", "--git-path", "info/exclude")
         files = [
             Path(personal[0]) if personal else config / "git/ignore",
-            top / ".git/info/exclude",
+            top / (excludes[0].removesuffix("\n") if excludes else ".git/info/exclude"),
         ]
         tracked = {
             (root / part).as_posix()
@@ -106,11 +97,11 @@ class IgnoreRules:
         own = _last_match(self.own, path, is_folder)
         if own and not own.ignores and not own.wildcard:
             return None
-        if _TOOLING.match(name) or (is_folder and _is_environment(entry)):
+        if TOOLING.match(name) or (is_folder and _is_environment(entry)):
             return Reason.TOOLING
-        if _CREDENTIALS.match(name) and not _SAMPLES.match(name):
+        if may_hold_credentials(name):
             return Reason.CREDENTIALS
-        if _CLUTTER.match(name):
+        if CLUTTER.match(name):
             return Reason.CLUTTER
         if own:
             return Reason.RULE if own.ignores else None
@@ -123,7 +114,7 @@ class IgnoreRules:
 
 
 def _is_environment(folder: Path) -> bool:
-    return any(os.path.lexists(folder / mark) for mark in _ENVIRONMENT_MARKS)
+    return any(os.path.lexists(folder / mark) for mark in ENVIRONMENT_MARKS)
 
 
 def _last_match(rules: Sequence[_Rule], path: str, is_folder: bool) -> _Rule | None:
@@ -132,21 +123,50 @@ def _last_match(rules: Sequence[_Rule], path: str, is_folder: bool) -> _Rule | N
 
 
 def _read(file: Path, folder: Path) -> list[_Rule]:
-    if not file.is_file():
+    """A rule that is passed over uploads what it was to keep at home, so that is an error."""
+    try:
+        file.lstat()
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    base, rules = folder.as_posix().rstrip("/") + "/", []
-    for line in file.read_text("utf-8-sig", "surrogateescape").split("\n"):
-        text = line if line.endswith("\\ ") else line.rstrip(" ")
-        # To git, `data/**` is what the folder holds; to pathspec it is the folder too.
-        pattern = re.sub(r"/\*\*$", "/**/*", text.removesuffix("/"))
-        with suppress(ValueError, re.error):  # git too passes over a broken pattern
-            for each in GitIgnoreSpec.from_lines([pattern]).patterns:
-                if each.regex and each.include is not None:
-                    wildcard = not pattern.rpartition("/")[2].strip("!*?.")
-                    rules.append(
-                        _Rule(base, each.regex, each.include, text.endswith("/"), wildcard)
-                    )
-    return rules
+    try:
+        if file.is_fifo():
+            raise ConfigError("is a pipe")
+        # A comment may be in any encoding.
+        lines = read_text(file, "surrogateescape").split("\n")
+        return [
+            rule
+            for number, line in enumerate(lines, start=1)
+            for rule in _parse(number, line.lstrip("\ufeff"), folder, file.name == OWN_FILE)
+        ]
+    except ConfigError as error:
+        advice = error.advice or "Make it a readable file, or remove it."
+        raise ConfigError(f"{file}: {error}", advice) from None
+
+
+def _parse(number: int, line: str, folder: Path, is_own: bool) -> list[_Rule]:
+    is_comment = line.startswith("#")
+    # NULs are UTF-16 with no mark, as PowerShell's >> adds to a file in UTF-8.
+    if "\0" in line or (not is_comment and re.search("[\udc80-\udcff]", line)):
+        raise ConfigError(f"line {number} is not UTF-8", SAVE_AS_UTF_8)
+    if is_own and not is_comment and re.search(r"\\(\w|$)", line.replace("\\\\", "")):
+        raise ConfigError(f"line {number} is {line[:200]!r}", "Write paths with / instead of \\.")
+    text = line if line.endswith("\\ ") else line.rstrip(" ")
+    # To git, `data/**` is what the folder holds; to pathspec it is the folder too.
+    pattern = re.sub(r"/\*\*$", "/**/*", text.removesuffix("/"))
+    try:
+        parsed = GitIgnoreSpec.from_lines([pattern]).patterns
+    except (ValueError, re.error):
+        if is_own:
+            advice = "The file has the syntax of .gitignore."
+            raise ConfigError(f"line {number} is not a pattern: {line[:200]!r}", advice) from None
+        return []  # git too passes over a broken pattern
+    base = folder.as_posix().rstrip("/") + "/"
+    wildcard = not pattern.rpartition("/")[2].strip("!*?.")
+    return [
+        _Rule(base, each.regex, each.include, text.endswith("/"), wildcard)
+        for each in parsed
+        if each.regex and each.include is not None
+    ]
 
 
 def _ask_git(folder: Path, *words: str) -> list[str]:

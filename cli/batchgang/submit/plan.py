@@ -6,7 +6,8 @@ import os
 import re
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,15 +17,34 @@ from batchgang.aws.pricing import hourly_price
 from batchgang.aws.queues import REDEPLOY, newest_definition, queue_obstacle, read_queue
 from batchgang.aws.session import Aws
 from batchgang.notices import Notices
+from batchgang.submit.claims import SharedFolder
+from batchgang.submit.data import DataSet, check_data, make_room
+from batchgang.submit.features import (
+    Features,
+    image_features,
+    lacks,
+    lost_files_warning,
+    needed_features,
+    refuse_missing_features,
+)
 from batchgang.submit.folder import Listing, list_folder
 from batchgang.submit.ignore import OWN_FILE
 from batchgang.submit.launch_line import settle_launch_line
 from batchgang.submit.request import definition_with_image, submit_request
 from batchgang.submit.spec import JobSpec
+from batchgang.submit.unexpanded import unexpanded_warnings
+from batchgang.watch.jobs.checkpoints import (
+    CLAIMED_FOLDER,
+    chosen_folder,
+    folder_by_id,
+    is_on_shared,
+)
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile, JobPlace
+from batchgang_runtime.model.options import resolve_options
 from batchgang_runtime.model.phrases import count
+from batchgang_runtime.model.variables import CHECKPOINT_DIR
 
 if TYPE_CHECKING:
     from mypy_boto3_batch.type_defs import (
@@ -40,6 +60,7 @@ class Plan:
     job_file: JobFile  # as yet without its code's key
     own_definition: RegisterJobDefinitionRequestTypeDef | None
     request: SubmitJobRequestTypeDef
+    folder_to_claim: SharedFolder | None = None  # a checkpoint folder that is not the job's own
 
 
 def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Plan:
@@ -49,7 +70,11 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
             f"--nodes is {spec.nodes}, but fleet {fleet.name} allows {fleet.max_nodes}",
             "Ask for fewer, or raise its max_nodes in batchgang.toml and run `cdk deploy --all`.",
         )
-    listing = list_folder(spec.folder) if spec.folder else None
+    options, features = resolve_options({}, spec.variables), image_features(fleet, spec.image)
+    needs = needed_features(spec, options)
+    refuse_missing_features(needs, features, fleet.name)
+    data = [DataSet.from_option(each) for each in options.data]
+    listing = _upload(spec.folder, cluster, features, data) if spec.folder else None
     spec = settle_launch_line(spec, fleet.gpus, listing, notices)
     job_file = JobFile(
         list(spec.command),
@@ -57,6 +82,9 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         dict(spec.secrets),
         requirements=_requirements(spec, listing),
         checkpoint_id=spec.checkpoint_id,
+        copy_checkpoints=spec.copy_checkpoints,
+        links=dict(listing.links) if listing else {},
+        needs=needs,
     )
     if obstacle := queue_obstacle(read_queue(aws, fleet), fleet, spec.nodes):
         raise obstacle
@@ -69,6 +97,10 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
 
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     place = JobPlace(cluster.bucket, f"{JOBS_PREFIX}{stamp}-{secrets.token_hex(6)}/")
+    if data:
+        check_data(aws, cluster, fleet, spec.nodes, data, notices)
+    if to_claim := _check_folders(aws, cluster, job_file, options.checkpoints, place):
+        spec = replace(spec, variables={**spec.variables, CLAIMED_FOLDER: to_claim.path})
     request = submit_request(
         spec,
         queue=fleet.queue,
@@ -87,9 +119,69 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     if listing:
         for notice in listing.notices:
             notices.say(notice)
-        for warning in command_warnings(spec, listing):
-            notices.warn(warning)
-    return Plan(place, listing, job_file, own, request)
+    made = [*(each.folder for each in data), *filter(None, [options.checkpoints])]
+    warnings = [
+        *(command_warnings(spec, listing, made) if listing else []),
+        *unexpanded_warnings(spec.command, spec.env),
+        _checkpoints_warning(cluster, job_file, options.checkpoints),
+        lost_files_warning(spec, options, features, fleet.name),
+    ]
+    for warning in filter(None, warnings):
+        notices.warn(warning)
+    return Plan(place, listing, job_file, own, request, to_claim)
+
+
+def _upload(folder: Path, cluster: Cluster, features: Features, data: list[DataSet]) -> Listing:
+    listing = list_folder(folder)
+    not_made = [
+        name
+        for name, target in listing.links.items()
+        if lacks(features, "links") or (cluster.shared == "none" and is_on_shared(target))
+    ]
+    return make_room(listing.without_links(not_made), data)
+
+
+def _check_folders(
+    aws: Aws, cluster: Cluster, file: JobFile, own: str | None, place: JobPlace
+) -> SharedFolder | None:
+    """Refuses checkpoint folders that are in use. Returns the one that the job must claim."""
+    if cluster.shared == "none":
+        return None
+    folder = chosen_folder(file, own)
+    resumed = file.checkpoint_id and folder_by_id(file.checkpoint_id)
+    if resumed and folder != resumed and CHECKPOINT_DIR not in file.env:
+        raise ConfigError(
+            f"--resume chooses {resumed}, but --checkpoints {own} leads to {folder}",
+            "Name a folder that is not behind a link.",
+        )
+    if source := file.copy_checkpoints:
+        source = source if source.startswith("/") else folder_by_id(source)
+        if source == folder:
+            raise ConfigError(
+                f"--from would copy {source} onto itself",
+                "Choose another checkpoint folder, or go on in that one with --resume.",
+            )
+        SharedFolder(cluster, source, place.url).require_free(aws)
+    if not folder or not is_on_shared(folder):
+        return None
+    shared = SharedFolder(cluster, folder, place.url)
+    shared.require_free(aws)
+    return shared
+
+
+def _checkpoints_warning(cluster: Cluster, file: JobFile, own: str | None) -> str | None:
+    if own and cluster.shared == "none":
+        return (
+            f"cluster {cluster.name} has no /shared, so each node has its own {own}, and neither "
+            "another attempt nor --resume will find it. Add a file system under [shared] in "
+            "batchgang.toml"
+        )
+    if own and own in file.links and chosen_folder(file, own) != file.links[own]:
+        return (
+            f"{own} is a link to {file.links[own]}, but --checkpoints makes it lead to the job's "
+            f"checkpoint folder. To keep it, add --env {CHECKPOINT_DIR}={file.links[own]}"
+        )
+    return None
 
 
 def describe_gang(fleet: FleetInfo, nodes: int, usd_per_node_hour: float | None) -> str:
@@ -103,8 +195,11 @@ def describe_gang(fleet: FleetInfo, nodes: int, usd_per_node_hour: float | None)
     return f"fleet {fleet.name}: {', '.join(facts)}"
 
 
-def command_warnings(spec: JobSpec, listing: Listing) -> list[str]:
-    """For paths that the nodes will not find. The image may hold them, so none is an error."""
+def command_warnings(spec: JobSpec, listing: Listing, made: Sequence[str] = ()) -> list[str]:
+    """For paths that the nodes will not find. The image may hold them, so none is an error.
+
+    `made` are the folders that a node fills before the command starts.
+    """
     warnings = []
     for position, word in enumerate(spec.command):
         path = word.partition("=")[2] if word.startswith("-") else word
@@ -116,6 +211,8 @@ def command_warnings(spec: JobSpec, listing: Listing) -> list[str]:
                 warnings.append(f"{path} is a path on this machine: make it relative")
         elif position == 0 and "/" not in path:
             continue  # found on the PATH
+        elif listing.leads_to_a_mount(path) or any(map(Path(path).is_relative_to, made)):
+            continue
         elif (is_script or os.path.lexists(listing.root / path)) and not listing.holds(path):
             warnings.append(f"the command names {path}, which is not in the upload")
     return warnings

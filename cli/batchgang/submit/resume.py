@@ -1,61 +1,111 @@
-"""Gives a new job the checkpoint folder of an old one."""
+"""Gives a new job the checkpoint folder of an old one, or a copy of it."""
 
 from dataclasses import replace
-
-from botocore.exceptions import ClientError
+from pathlib import PurePosixPath
 
 from batchgang.aws.cluster import Cluster
-from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
+from batchgang.notices import Notices
+from batchgang.submit.claims import in_use
 from batchgang.submit.spec import JobSpec
+from batchgang.watch.jobs.checkpoints import (
+    chosen_folder,
+    folder_by_id,
+    own_folder,
+    stored_job_file,
+)
 from batchgang.watch.jobs.fetch import JobNotFoundError
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.jobs.record import Job
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile
-from batchgang_runtime.model.variables import CHECKPOINT_DIR
+from batchgang_runtime.model.options import VARIABLES
+from batchgang_runtime.model.variables import CHECKPOINT_DIR, SCRATCH_PATH
 
-_BY_FOLDER = f"name its folder instead: --env {CHECKPOINT_DIR}=/shared/checkpoints/ID."
+_BY_FOLDER = f"name its folder instead: --env {CHECKPOINT_DIR}={folder_by_id('ID')}."
 
 
-def resuming(aws: Aws, cluster: Cluster, spec: JobSpec, wanted: str) -> JobSpec:
-    if CHECKPOINT_DIR in spec.env:
+def continuing(
+    aws: Aws,
+    cluster: Cluster,
+    spec: JobSpec,
+    notices: Notices,
+    *,
+    resume: str | None,
+    from_job: str | None,
+) -> JobSpec:
+    """Applies --resume or --from. `plan_job` then checks that no other job uses the folder."""
+    if resume is not None and from_job is not None:
+        raise ConfigError(
+            "--resume and --from both choose the checkpoints to start from",
+            "--resume goes on in that job's folder, and --from in a copy of it. Give one.",
+        )
+    flag, wanted = ("--from", from_job) if resume is None else ("--resume", resume)
+    if wanted is None:
+        return spec
+    if resume is not None and CHECKPOINT_DIR in spec.env:
         raise ConfigError(f"--resume and --env {CHECKPOINT_DIR} both choose the checkpoint folder")
     if cluster.shared == "none":
         raise ConfigError(
-            f"--resume needs /shared, and cluster {cluster.name} has none: "
+            f"{flag} needs /shared, and cluster {cluster.name} has none: "
             "a job's checkpoints went with its nodes",
             "Add a shared file system under [shared] in batchgang.toml.",
         )
+    job, old = _ended_job(aws, cluster, wanted)
+    spec = _with_its_checkpoints_option(spec, job, old, notices)
+    checkpoint_id = old.checkpoint_id or job.id
+    folder = chosen_folder(old, own_folder(job))
+    if folder == folder_by_id(checkpoint_id) and CHECKPOINT_DIR not in old.env:
+        folder = None
+    if resume is not None:
+        env = {**spec.env, CHECKPOINT_DIR: folder} if folder else spec.env
+        return replace(spec, env=env, checkpoint_id=checkpoint_id)
+    if folder and (
+        not folder.startswith("/") or PurePosixPath(folder).is_relative_to(SCRATCH_PATH)
+    ):
+        raise ConfigError(
+            f"job {job.short_id} kept its checkpoints in {folder}, which went with its nodes",
+            f"`batchgang download {job.short_id}` gets what it uploaded.",
+        )
+    return replace(spec, copy_checkpoints=folder or checkpoint_id)
+
+
+def _ended_job(aws: Aws, cluster: Cluster, wanted: str) -> tuple[Job, JobFile]:
     try:
         job = find_job(aws, cluster, wanted)
     except JobNotFoundError as error:
         advice = f"{error.advice} If Batch has forgotten it, {_BY_FOLDER}".strip()
         raise JobNotFoundError(str(error), advice) from None
     if not job.has_ended:
-        raise ConfigError(
-            f"job {job.short_id} is {job.status}, and two jobs must not share a checkpoint folder",
-            f"Wait for it to end, or run `batchgang cancel {job.short_id}`.",
-        )
-    old = _job_file(aws, job)
-    if folder := old.env.get(CHECKPOINT_DIR):
-        spec = replace(spec, env={**spec.env, CHECKPOINT_DIR: folder})
-    return replace(spec, checkpoint_id=old.checkpoint_id or job.id)
-
-
-def _job_file(aws: Aws, job: Job) -> JobFile:
-    """It says whether that job had itself resumed another."""
-    if job.place is None:
-        return JobFile([])
+        raise in_use(job, "its checkpoints")
     try:
-        stored = aws.s3.get_object(Bucket=job.place.bucket, Key=job.place.job_file_key)
-        return JobFile.from_json(stored["Body"].read())
-    except ClientError as error:
-        if error_code(error) != "NoSuchKey":
-            raise
-        why = "it is gone"
-    except ValueError as error:
-        why = str(error)
-    raise ConfigError(
-        f"cannot read {job.place.url}job.json: {why}", f"Its log shows it, so {_BY_FOLDER}"
-    )
+        old = stored_job_file(aws, job)  # it says whether that job had itself resumed another
+    except ValueError as why:
+        raise ConfigError(
+            f"cannot read the job.json of job {job.short_id}: {why}",
+            f"Its log shows it, so {_BY_FOLDER}",
+        ) from None
+    if old.copy_checkpoints and not any(run.started_ms for run in job.runs):
+        raise ConfigError(
+            f"job {job.short_id} never started, so it did not copy {old.copy_checkpoints}",
+            "Give --from the job that it was to start from.",
+        )
+    return job, old
+
+
+def _with_its_checkpoints_option(
+    spec: JobSpec, job: Job, old: JobFile, notices: Notices
+) -> JobSpec:
+    """Without it the script would find its folder empty, and start again from nothing."""
+    variable, own = VARIABLES["checkpoints"], own_folder(job)
+    if variable in spec.variables:
+        return spec
+    if own:
+        notices.say(f"job {job.short_id} had --checkpoints {own}, so this one has it too")
+        return replace(spec, variables={**spec.variables, variable: own})
+    if "checkpoints" in old.needs:
+        raise ConfigError(
+            f"job {job.short_id} had --checkpoints, but Batch does not say with which folder",
+            "Give --checkpoints DIR again.",
+        )
+    return spec

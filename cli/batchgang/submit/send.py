@@ -1,4 +1,4 @@
-"""Carries out a plan: the code, the job's file, its definition, and last the job itself."""
+"""Carries out a plan: the code, the job's file, definition and claim, and last the job."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ from batchgang.aws.limits import IDS_PER_CALL
 from batchgang.aws.queues import newest_definition
 from batchgang.aws.session import Aws
 from batchgang.notices import Notices
+from batchgang.submit.claims import SharedFolder
 from batchgang.submit.plan import Plan
 from batchgang.submit.upload import upload_folder
+from batchgang_runtime.model.errors import ConfigError
 
 if TYPE_CHECKING:
     from mypy_boto3_batch.type_defs import SubmitJobRequestTypeDef
@@ -42,16 +44,42 @@ class SubmitInDoubtError(AwsError):
 
 def send_job(aws: Aws, plan: Plan, notices: Notices) -> str:
     """Returns the job's id."""
+    folder = plan.folder_to_claim
     try:
         _prepare(aws, plan, notices)
+        etag = folder.claim(aws) if folder else ""  # after the upload, which may outlast a lease
     except KeyboardInterrupt:
         notices.say("interrupted: no job was submitted")
         raise
     try:
-        return _submit_once(aws, plan.request, notices)
+        job_id = _submit_once(aws, plan.request, notices)
+        if folder:
+            _confirm(aws, folder, etag, job_id)
     except KeyboardInterrupt:
         notices.warn(f"Batch may already have job {plan.request['jobName']}. {_LOOK_FIRST}")
         raise
+    except (*BOTO_ERRORS, AwsError) as error:
+        if folder and not isinstance(error, SubmitInDoubtError):
+            folder.release(aws, etag)
+        raise
+    return job_id
+
+
+def _confirm(aws: Aws, folder: SharedFolder, etag: str, job_id: str) -> None:
+    try:
+        if folder.confirm(aws, etag, job_id):
+            return
+    except BOTO_ERRORS:  # Batch lists the job before the lease ends, and that holds the folder too
+        return
+    taken = f"another job took the checkpoint folder {folder.path} while this submit stalled"
+    try:
+        aws.batch.terminate_job(jobId=job_id, reason="Another job took its checkpoint folder")
+    except BOTO_ERRORS as error:
+        raise SubmitInDoubtError(
+            f"{taken}, and job {job_id} could not be cancelled: {explain(error)}",
+            f"Run `batchgang cancel {job_id}`.",
+        ) from error
+    raise ConfigError(f"{taken}, so job {job_id} was cancelled", "`batchgang ls` shows both.")
 
 
 def _prepare(aws: Aws, plan: Plan, notices: Notices) -> None:

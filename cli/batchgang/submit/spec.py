@@ -37,6 +37,7 @@ class JobSpec:
     timeout_s: int | None = None
     retries: int = DEFAULT_RETRIES
     checkpoint_id: str | None = None
+    copy_checkpoints: str | None = None  # a checkpoint folder's id or absolute path
 
     def __post_init__(self) -> None:
         if isinstance(self.command, str):

@@ -1,6 +1,5 @@
 """Finds and reads the config, and the files that it names."""
 
-import codecs
 import os
 import re
 import sys
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 
 from batchgang_infra.config.explain import explain, mistake
 from batchgang_infra.config.rules import check_rules
+from batchgang_infra.config.text_files import read_text
 from batchgang_infra.host.user_data import MAX_BYTES, PART_TYPES, user_data
 from batchgang_infra.model.fleet_plan import plan_fleets
 from batchgang_infra.model.schema import ClusterConfig
@@ -53,7 +53,7 @@ def load_config(path: Path | str | None = None) -> Project:
         fix = f"Run `batchgang init` to make one, or point {VARIABLE} at yours."
         raise ConfigError(f"there is no {path}", fix)
     try:
-        text = _read_text(path)
+        text = read_text(path)
         return parse_config(_parse_toml(text), path.parent)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}", error.advice) from None
@@ -111,21 +111,6 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 def _read_named(key: str, folder: Path, name: str) -> str:
     try:
-        return _read_text(folder / os.path.expanduser(name.replace("\\", "/")))  # noqa: PTH111
+        return read_text(folder / os.path.expanduser(name.replace("\\", "/")))  # noqa: PTH111
     except ConfigError as error:
         raise mistake(key, f"{name}: {error}", f"Paths are relative to {FILE_NAME}.") from None
-
-
-def _read_text(path: Path) -> str:
-    """Reads what Windows editors and PowerShell save the same as a clean file."""
-    try:
-        raw = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot be read ({getattr(error, 'strerror', error)})") from None
-    try:
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise ConfigError(f"line {line} is not UTF-8", "Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,9 +1,10 @@
 """Who may do what: the hosts, the jobs, and the people who submit them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-from aws_cdk import Aws
+from aws_cdk import Annotations, Aws
 from aws_cdk import aws_iam as iam
 from constructs import Construct
 
@@ -15,6 +16,8 @@ _READ = ["s3:GetObject"]
 _WRITE = ["s3:PutObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
 _EDIT = [*_READ, *_WRITE, "s3:DeleteObject"]
 _USE_KEY = ["kms:Decrypt", "kms:GenerateDataKey"]
+# IAM allows a policy 6,144 characters. The submitter's other statements leave this many.
+_ROOM_FOR_LISTS = 2200
 # Read-only calls about the whole account, which watching a job and `batchgang doctor` need.
 _LOOK_AROUND = [
     "batch:DescribeComputeEnvironments",
@@ -59,11 +62,18 @@ class Access(Construct):
         for statement in _job_rights(config, stores):
             self.job_role.add_to_principal_policy(statement)
 
+        listable, left_out = _buckets_to_list(config)
+        if left_out:
+            Annotations.of(self).add_warning_v2(
+                "batchgang:listing",
+                f"The submitter policy has no room for s3:ListBucket on {', '.join(left_out)}. "
+                "Without it, `submit` cannot check --data from there before the job starts.",
+            )
         self.submitter_policy = iam.ManagedPolicy(
             self,
             "SubmitterPolicy",
             description="Submit, watch and cancel the jobs of one batchgang cluster",
-            statements=_submitter_rights(config, stores, self.job_role.role_arn),
+            statements=_submitter_rights(config, stores, self.job_role.role_arn, listable),
         )
 
 
@@ -89,7 +99,7 @@ def _job_rights(config: ClusterConfig, stores: Stores) -> list[iam.PolicyStateme
 
 
 def _submitter_rights(
-    config: ClusterConfig, stores: Stores, job_role: str
+    config: ClusterConfig, stores: Stores, job_role: str, listable: Sequence[str]
 ) -> list[iam.PolicyStatement]:
     names = Names(config.name)
     jobs = _arn("batch", "job/*")
@@ -132,7 +142,20 @@ def _submitter_rights(
     if config.storage.bucket and config.access.kms_keys:  # one may be that bucket's
         through_s3 = {"StringLike": {"kms:ViaService": "s3.*"}}
         rights.append(_allow(_USE_KEY, config.access.kms_keys, through_s3))
+    if listable:  # to check --data; the objects themselves stay closed to submitters
+        arns = [f"arn:{Aws.PARTITION}:s3:::{bucket}" for bucket in listable]
+        rights.append(_allow(["s3:ListBucket"], arns))
     return rights
+
+
+def _buckets_to_list(config: ClusterConfig) -> tuple[list[str], list[str]]:
+    """Those of [access] that fit in the submitter's policy, and the rest."""
+    buckets = list(dict.fromkeys(each.partition("/")[0] for each in config.access.readable))
+    keys = config.access.kms_keys if config.storage.bucket else []
+    room = _ROOM_FOR_LISTS - sum(len(f'"{key}",') for key in keys)
+    lengths = accumulate(len(f'"arn:aws-us-gov:s3:::{bucket}",') for bucket in buckets)
+    fitting = sum(length <= room for length in lengths)
+    return buckets[:fitting], buckets[fitting:]
 
 
 def _in_s3(locations: Sequence[str], actions: Sequence[str]) -> list[iam.PolicyStatement]:

@@ -1,6 +1,7 @@
 """All of a cluster that holds no data: the network, the roles, the fleets and their description."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 
 from aws_cdk import Annotations, Stack, Token
 from aws_cdk import aws_ssm as ssm
@@ -16,8 +17,11 @@ from batchgang_infra.constructs.storage import Stores
 from batchgang_infra.model.fleet_plan import plan_fleets
 from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.model.subnet_plan import DEFAULT_CIDR
-from batchgang_infra.names import DESCRIPTION_VERSION, Names
+from batchgang_infra.names import DESCRIPTION_VERSION, UNKNOWN_FEATURES, Names
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.job_file import FEATURES
+
+_PAGE_CHARACTERS = 3500
 
 
 class Cluster(Construct):
@@ -109,8 +113,9 @@ class Cluster(Construct):
             )
 
     def _describe(self, commons: Commons) -> None:
-        """One parameter per fleet, as a free one holds only 4 KB."""
+        """A free parameter holds only 4 KB, so each fleet and page of [access] has its own."""
         config, stores = commons.project.config, commons.stores
+        pages = _pages(config.access.readable)
         cluster = {
             "name": config.name,
             "region": config.region,
@@ -124,8 +129,12 @@ class Cluster(Construct):
             "default_security_group": self.subnets.default_security_group,
             "job_role": self.access.job_role.role_arn,
             "submitter_policy": self.access.submitter_policy.managed_policy_arn,
+            "access_pages": len(pages),
         }
         last = self._publish(self, "cluster", cluster)
+        for number, page in enumerate(pages):
+            scope = Construct(self, f"AccessPage{number}")
+            last.node.add_dependency(self._publish(scope, f"access/{number}", {"readable": page}))
         for name, fleet in self.fleets.items():
             plan = fleet.plan
             facts = {
@@ -142,9 +151,19 @@ class Cluster(Construct):
                 "zone": plan.zone,
                 "subnet": self.subnets.by_zone[plan.zone],
                 "reservation": plan.config.capacity_block or plan.config.capacity_reservation,
+                "disk_bytes": plan.disk_bytes,
+                "has_nvme": bool(plan.machine.nvme_gb),
+                "features": self._features(config, fleet),
             }
             self._publish(fleet, f"fleets/{name}", facts)
             last.node.add_dependency(fleet)  # it lists only fleets that are ready
+
+    def _features(self, config: ClusterConfig, fleet: Fleet) -> list[str] | str:
+        """An app of the user's own may pass any image, whatever the config says."""
+        kind = fleet.plan.image_kind
+        is_in_ours = f"/{self._names.repository}:{kind}-" in fleet.image
+        is_built = is_in_ours and not getattr(config.images, kind).uri
+        return list(FEATURES) if is_built else UNKNOWN_FEATURES
 
     def _publish(self, scope: Construct, path: str, facts: Mapping[str, object]) -> Construct:
         known = {key: value for key, value in facts.items() if value is not None}
@@ -154,6 +173,15 @@ class Cluster(Construct):
             parameter_name=self._names.parameter(path),
             string_value=Stack.of(self).to_json_string({"version": DESCRIPTION_VERSION, **known}),
         )
+
+
+def _pages(locations: Sequence[str]) -> list[list[str]]:
+    pages: list[list[str]] = []
+    for location in locations:
+        if not pages or len(json.dumps([*pages[-1], location])) > _PAGE_CHARACTERS:
+            pages.append([])
+        pages[-1].append(location)
+    return pages
 
 
 def _own_subnets(config: ClusterConfig) -> Subnets | None:

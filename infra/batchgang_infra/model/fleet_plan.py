@@ -75,6 +75,11 @@ class FleetPlan:
         return min(nominal * 9 // 10, nominal - 1024)
 
     @property
+    def disk_bytes(self) -> int:
+        """Of /scratch, before anything is on it."""
+        return self.machine.nvme_gb * 10**9 or self.config.root_disk_gib * 2**30
+
+    @property
     def shared_memory_mib(self) -> int:
         return self.memory_mib // 2
 

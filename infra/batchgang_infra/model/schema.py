@@ -17,6 +17,7 @@ LogRetentionDays = Literal[
 
 _ARN = r"arn:aws[a-z-]*:{service}:[a-z0-9-]*:(\d{{12}}|aws):{resource}"
 _BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
+S3_PREFIX = r"[\w./=+@ -]+"
 
 ClusterName = Annotated[
     str,
@@ -38,7 +39,7 @@ ImageUri = Annotated[
 S3Location = Annotated[
     str,
     AfterValidator(lambda text: text.removeprefix("s3://").rstrip("/")),
-    shaped(rf"{_BUCKET}(/[\w./=+@ -]+)?", "a bucket or bucket/prefix"),
+    shaped(rf"{_BUCKET}(/{S3_PREFIX})?", "a bucket or bucket/prefix"),
 ]
 
 
@@ -124,6 +125,10 @@ class AccessConfig(Section):
         ]
         | None
     ) = None
+
+    @property
+    def readable(self) -> list[str]:
+        return list(dict.fromkeys([*self.read_buckets, *self.write_buckets]))
 
 
 class ImageConfig(Section):

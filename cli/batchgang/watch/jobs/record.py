@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from batchgang.aws.identity import URL_TAG, USER_TAG
@@ -60,6 +60,8 @@ class Job:
     is_multi_node: bool = True
     attempts: tuple[NodeRun, ...] = ()  # those that have ended, as their main node saw them
     runs: tuple[NodeRun, ...] = ()  # of every node, if the nodes were described
+    # Of its containers. They hold the job's token, which must not be printed.
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def has_ended(self) -> bool:
@@ -103,6 +105,7 @@ def read_job(record: Record, node_records: Iterable[Record] = ()) -> Job:
     attempts = tuple(_run(each, main_node, n) for n, each in enumerate(ended, start=1))
     ranges = layout.get("nodeRangeProperties", [])
     containers = [c for each in (*ranges, record, *node_records) for c in _containers(each)]
+    variables = _variables(containers)
 
     runs = {(run.attempt, run.node): run for run in attempts}
     for node_record in node_records if layout else [record]:
@@ -125,10 +128,11 @@ def read_job(record: Record, node_records: Iterable[Record] = ()) -> Job:
         cancelled=bool(record.get("isCancelled") or record.get("isTerminated")),
         depends_on=tuple(each["jobId"] for each in record.get("dependsOn", [])),
         log_group=_log_group(containers),
-        place=_place(record, containers),
+        place=_place(record, variables),
         is_multi_node=bool(layout),
         attempts=attempts,
         runs=tuple(runs[key] for key in sorted(runs)),
+        variables=variables,
     )
 
 
@@ -175,9 +179,12 @@ def _log_group(containers: list[Record]) -> str:
     return next(filter(None, (each.get("awslogs-group") for each in options)), _BATCHS_LOG_GROUP)
 
 
-def _place(record: Record, containers: list[Record]) -> JobPlace | None:
-    variables = (each for container in containers for each in container.get("environment", []))
-    urls = (each.get("value", "") for each in variables if each.get("name") == JOB_URL)
+def _variables(containers: list[Record]) -> dict[str, str]:
+    pairs = (each for container in containers[::-1] for each in container.get("environment", []))
+    return {each.get("name", ""): each.get("value", "") for each in pairs}
+
+
+def _place(record: Record, variables: Mapping[str, str]) -> JobPlace | None:
     with suppress(ValueError):
-        return JobPlace.from_url(record.get("tags", {}).get(URL_TAG) or next(urls, ""))
+        return JobPlace.from_url(record.get("tags", {}).get(URL_TAG) or variables.get(JOB_URL, ""))
     return None

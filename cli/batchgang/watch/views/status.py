@@ -3,17 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+from botocore.exceptions import ClientError
+
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.session import Aws
 from batchgang.watch.api import Ending, ending
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import duration, usage
+from batchgang.watch.jobs.checkpoints import checkpoint_folder, own_folder
 from batchgang.watch.jobs.find import fleet_of
 from batchgang.watch.jobs.record import Job, now_ms
 from batchgang.watch.jobs.surroundings import look_around, price_of
 from batchgang.watch.terminal import Terminal
 from batchgang.watch.views.facts import iso_time, job_facts
 from batchgang_runtime.model.phrases import count
+from batchgang_runtime.model.variables import CHECKPOINT_DIR
 from batchgang_runtime.model.verdict import render
 
 
@@ -24,6 +28,7 @@ class Status:
     explanation: list[str]  # empty once the job has ended
     node_hours: float
     hourly_price: float | None
+    checkpoint_folder: str | None = None  # None without /shared, or if it cannot be told
 
 
 def show_status(aws: Aws, cluster: Cluster, job: Job, as_json: bool) -> None:
@@ -43,7 +48,15 @@ def read_status(aws: Aws, cluster: Cluster, job: Job) -> Status:
         [] if job.has_ended else explain_unfinished(job, around, now_ms()),
         node_hours,
         price_of(aws, cluster, job) if node_hours else None,
+        _checkpoint_folder(aws, cluster, job),
     )
+
+
+def _checkpoint_folder(aws: Aws, cluster: Cluster, job: Job) -> str | None:
+    try:
+        return None if cluster.shared == "none" else checkpoint_folder(aws, job)
+    except ClientError:  # the status can do without it
+        return None
 
 
 def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
@@ -57,6 +70,10 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
         yield so_far + usage(status.node_hours, status.hourly_price)
     if job.place:
         yield f"files: {job.place.url}"
+    if folder := status.checkpoint_folder:
+        own = own_folder(job)
+        use = f"--checkpoints {own}" if own else f"for a script that reads ${CHECKPOINT_DIR}"
+        yield f"checkpoint folder: {folder} ({use})"
     for end in status.endings:
         main = job.attempts[end.attempt - 1] if job.attempts else None
         ran = ""
@@ -83,6 +100,8 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
         "outcome": verdict.outcome if verdict else None,
         "exit_code": verdict.exit_code if verdict else None,
         "explanation": [verdict.summary] if verdict else status.explanation,
+        "checkpoint_folder": status.checkpoint_folder,
+        "checkpoints": own_folder(job),
         "node_hours": round(status.node_hours, 6),
         "cost_usd": None if price is None else round(status.node_hours * price, 6),
         "attempts": [
