@@ -97,6 +97,10 @@ def test_by_default_a_job_gets_only_its_clusters_bucket():
         ("s3:GetObject", f"{BUCKET}/jobs/a/report.json", ALWAYS),
         ("s3:DeleteObject", f"{BUCKET}/jobs/a/report.json", NEVER),
         ("s3:GetObject", "arn:aws:s3:::datasets/a", NEVER),
+        ("s3:ListBucket", "arn:aws:s3:::datasets", ALWAYS),
+        ("s3:ListBucket", "arn:aws:s3:::models", ALWAYS),
+        ("s3:ListBucket", "arn:aws:s3:::datasets-private", NEVER),
+        ("s3:PutObject", f"{BUCKET}/jobs/claims/a.json", ALWAYS),
         ("secretsmanager:GetSecretValue", SECRET, NEVER),
         ("kms:GenerateDataKey", KEY, [{"StringLike": {"kms:ViaService": "s3.*"}}]),
         ("ecr:DescribeImages", arn("ecr", "repository/batchgang/research"), ALWAYS),
@@ -138,6 +142,25 @@ def test_a_submitter_passes_only_the_job_role_and_elsewhere_only_reads():
     verbs = [action.partition(":")[2] for action in anywhere["Action"]]
     assert all(verb.startswith(("Describe", "Get", "List")) for verb in verbs)
     assert len(json.dumps(policy["PolicyDocument"], separators=(",", ":"))) < 6144  # IAM's limit
+
+
+def test_a_long_access_list_fits_the_description_and_the_submitter_policy():
+    locations = [f"{'bucket-' * 4}{n}/{'prefix/' * 8}{n}" for n in range(50)]
+    access = {"read_buckets": locations, "kms_keys": [KEY]}
+    storage = {"bucket": "b" * 63}
+    config = {**WITHOUT_SHARED, "name": "n" * 32, "access": access, "storage": storage}
+    cluster = synthesize(config).cluster
+    values = {
+        each["Name"].split("/", 3)[3]: each["Value"] for each in cluster.all("SSM::Parameter")
+    }
+    assert max(map(len, values.values())) < 4096
+    assert json.loads(values["cluster"])["access_pages"] == 2
+    pages = [json.loads(values[f"access/{n}"])["readable"] for n in range(2)]
+    assert pages[0] + pages[1] == locations
+    policy = cluster.one("IAM::ManagedPolicy", "SubmitterPolicy")
+    assert conditions_to_allow(policy, "s3:ListBucket", f"arn:aws:s3:::{'bucket-' * 4}0") == ALWAYS
+    # The bucket's, log group's and role's real names are longer than their stand-ins here.
+    assert len(json.dumps(policy["PolicyDocument"], separators=(",", ":"))) < 6144 - 400
 
 
 def test_hosts_pull_and_log_and_tasks_get_the_job_role():

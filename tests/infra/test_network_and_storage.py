@@ -21,6 +21,7 @@ from sample_configs import (
 from synthesis import needs_cdk, synthesize
 
 from batchgang_infra.model.subnet_plan import ZONE_LETTERS, private_range, public_range
+from batchgang_runtime.model.job_file import FEATURES
 
 pytestmark = needs_cdk
 
@@ -228,6 +229,7 @@ def test_the_description_tells_the_command_all_it_needs():
         "default_security_group": cluster.one("EC2::VPC").ref("DefaultSecurityGroup"),
         "job_role": gpu.container["JobRoleArn"],
         "submitter_policy": cluster.one("IAM::ManagedPolicy").ref(),
+        "access_pages": 0,
     }
     assert json.loads(published["/batchgang/research/fleets/gpu"]["Value"]) == {
         "version": 1,
@@ -243,5 +245,15 @@ def test_the_description_tells_the_command_all_it_needs():
         "network_gbit_s": 40,
         "zone": "us-east-1a",
         "subnet": gpu.compute["Subnets"][0],
+        "disk_bytes": 3800 * 10**9,
+        "has_nvme": True,
+        "features": list(FEATURES),
     }
     assert {gpu.queue.id, gpu.definition.id, gpu.description.id} < set(whole.raw["DependsOn"])
+
+
+def test_the_description_makes_no_promise_for_an_image_that_we_did_not_build():
+    own = synthesize(OWN)
+    cpu, tuned = (json.loads(own.fleet(name).description["Value"]) for name in ("cpu", "tuned"))
+    assert (cpu["features"], tuned["features"]) == ("unknown", list(FEATURES))
+    assert (cpu["disk_bytes"], cpu["has_nvme"]) == (300 * 2**30, False)

@@ -224,3 +224,62 @@ def test_only_long_work_shows_progress(monkeypatch, capsys):
         "[batchgang] uploading: 2.0 MB of 9.0 MB",
         "[batchgang] uploading: 4.0 MB of 9.0 MB",
     ]
+
+
+def test_links_into_the_mounts_are_kept_apart_from_the_archive(root):
+    links = {"a": "/shared/x/", "b": "/scratch", "c": "a/y", "d": "/shared-2", "e": "/shared/../x"}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    listing = list_folder(root)
+    assert listing.links == {"a": "/shared/x", "b": "/scratch", "c": "/shared/x/y"}
+    assert not listing.entries and listing.notices[-1].endswith("out of the folder): d, e")
+    assert listing.without_links(["a"]).notices[-1].endswith("out of the folder): a, d, e")
+
+
+@pytest.mark.parametrize("name", [".batchgangignore", ".gitignore"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_ignore_files_are_read_as_windows_saves_them(root, name, encoding):
+    write(root, "private/a.csv", "données/b.csv", "train.py")
+    (root / name).write_bytes("\ufeffprivate/\r\ndonnées/\r\n".encode(encoding))
+    assert sent(root) == {name, "train.py"}
+
+
+def test_a_comment_may_be_in_any_encoding(root):
+    write(root, "private/a.csv")
+    (root / ".gitignore").write_bytes("# données\nprivate/\n".encode("cp1252"))
+    assert sent(root) == {".gitignore"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("private/\n".encode("utf-16-le"), "line 1 is not UTF-8"),
+        ("private/\n".encode("utf-32"), "line 1 is not UTF-8"),
+        (b"a/\n" + "private/\r\n".encode("utf-16-le"), "line 2 is not UTF-8"),
+        ("a/\ndonnées/\n".encode("cp1252"), "line 2 is not UTF-8"),
+        (b"private\\\n", "Write paths with /"),
+        (b"data\\private\n", "Write paths with /"),
+        (b"[z-a]\n", "line 1 is not a pattern"),
+    ],
+)
+def test_a_rule_that_would_be_passed_over_is_refused(root, content, message):
+    (root / ".batchgangignore").write_bytes(content)
+    with pytest.raises(ConfigError, match=r"\.batchgangignore: line") as refusal:
+        list_folder(root)
+    assert message in refusal.value.full_text
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: path.symlink_to("missing")])
+def test_an_ignore_file_that_cannot_be_read_is_refused(root, make):
+    make(root / ".batchgangignore")
+    with pytest.raises(ConfigError, match=r"\.batchgangignore: (cannot be read|is a pipe)"):
+        list_folder(root)
+
+
+def test_a_worktree_has_its_repositorys_excludes(root):
+    git(root, "init")
+    git(root, "-c", "user.name=a", "-c", "user.email=a@a.test", "commit", "--allow-empty", "-m.")
+    git(root, "worktree", "add", "../other")
+    write(root, ".git/info/exclude", text="private\n")
+    write(root.with_name("other"), "private", "train.py")
+    assert sent(root.with_name("other")) == {"train.py"}
