@@ -148,9 +148,12 @@ def _parse(number: int, line: str, folder: Path, is_own: bool) -> list[_Rule]:
     # NULs are UTF-16 with no mark, as PowerShell's >> adds to a file in UTF-8.
     if "\0" in line or (not is_comment and re.search("[\udc80-\udcff]", line)):
         raise ConfigError(f"line {number} is not UTF-8", SAVE_AS_UTF_8)
-    if is_own and not is_comment and re.search(r"\\(\w|$)", line.replace("\\\\", "")):
+    if is_comment:
+        return []
+    if is_own and re.search(r"\\(\w|$)", line.replace("\\\\", "")):
         raise ConfigError(f"line {number} is {line[:200]!r}", "Write paths with / instead of \\.")
     text = line if line.endswith("\\ ") else line.rstrip(" ")
+    text = os.fsdecode(text.encode())  # as the files' names are, whatever the locale
     # To git, `data/**` is what the folder holds; to pathspec it is the folder too.
     pattern = re.sub(r"/\*\*$", "/**/*", text.removesuffix("/"))
     try:
