@@ -35,6 +35,9 @@ def copy_upload(listing: Listing, source: Path, copy: Path, go_on: Callable[[], 
             facts = (source / entry.name).stat()
             os.utime(path, ns=(facts.st_atime_ns, facts.st_mtime_ns))
             path.chmod(entry.mode & 0o777)
+    for name, target in listing.links.items():  # into /shared or /scratch
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).symlink_to(target)
 
 
 def take_fingerprints(copy: Path) -> dict[str, str]:

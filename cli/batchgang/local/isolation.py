@@ -19,7 +19,6 @@ from batchgang.local.run_folder import CHECKPOINTS, locked, sole_use_of
 from batchgang.submit.folder import Listing
 from batchgang_runtime.agent import checkpoint_folder
 from batchgang_runtime.model.data_sets import WORKING_COPY
-from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count
 from batchgang_runtime.model.variables import CHECKPOINT_DIR, OUTPUT_DIR, RUNS
 
@@ -132,19 +131,6 @@ def tidy_killed_jobs(root: Path) -> list[str]:
             if is_ours:
                 lines += [f"{file.parent.name} was killed: {e}" for e in _tidy(file.parent, root)]
     return lines
-
-
-def file_in_upload(listing: Listing, requirements: str) -> str:
-    """Returns its path in a copy. Raises ConfigError."""
-    path = listing.root / requirements
-    name = os.path.relpath(path.parent.resolve() / path.name, listing.root)
-    if not listing.holds(name):
-        raise ConfigError(
-            f"--requirements is {requirements!r}, which is not in the upload",
-            f"Keep it in the working folder; if it is ignored, add !{path.name} to "
-            ".batchgangignore.",
-        )
-    return name
 
 
 def _tidy(folder: Path, root: Path) -> list[str]:

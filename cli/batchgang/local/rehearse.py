@@ -11,6 +11,7 @@ from pathlib import Path
 from batchgang.local.flags import Rehearsal
 from batchgang.local.plan import MAIN_NODE, NodePlace
 from batchgang.local.run_folder import earlier_checkpoints, sole_use_of
+from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.model.variables import CHECKPOINT_DIR, RUNS
@@ -70,8 +71,9 @@ async def _isolated(
 ) -> AsyncIterator[tuple[list[NodePlace], str | None]]:
     """Also yields the path that --requirements has in a copy."""
     from batchgang.local import isolation
+    from batchgang.submit.data import make_room
     from batchgang.submit.folder import list_folder
-    from batchgang.submit.plan import command_warnings
+    from batchgang.submit.plan import command_warnings, requirements_in_upload
     from batchgang.submit.spec import JobSpec
 
     rehearsal, console, timeout_s = job.rehearsal, program.console, job.options.transfer_timeout
@@ -85,10 +87,13 @@ async def _isolated(
         listing = await program.signals.unless_stopped(
             run_with_timeout(partial(list_folder, Path()), timeout_s)
         )
-        file = rehearsal.requirements and isolation.file_in_upload(listing, rehearsal.requirements)
+        data = list(map(DataSet.parse, job.options.data))
+        listing = make_room(listing, data)
+        file = requirements_in_upload(rehearsal.requirements, listing)
         for notice in listing.notices:
             console.say(notice)
-        warnings += command_warnings(JobSpec(job.command), listing)
+        made = [*(each.folder for each in data), *filter(None, [job.options.checkpoints])]
+        warnings += command_warnings(JobSpec(job.command), listing, made)
         copies = isolation.IsolatedNodes(listing, job.id, job.nodes)
         console.say(f"each node works in its own copy of the upload, under {RUNS}/{job.id}")
         resumed, copied = (None, earlier) if rehearsal.resume is None else (earlier, None)

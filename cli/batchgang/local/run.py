@@ -11,6 +11,7 @@ from batchgang.local.flags import read_rehearsal
 from batchgang.local.nodes import LocalNodes
 from batchgang.local.plan import MAIN_NODE, NodePlace, local_options, node_environments, share_gpus
 from batchgang.local.rehearse import LocalJob, node_places
+from batchgang.submit.unexpanded import unexpanded_warnings
 from batchgang_runtime.arguments import require_command
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.model.batch import new_job_id
@@ -47,6 +48,8 @@ async def _run(
     rehearsal = read_rehearsal(flags, environ)
     for notice in rehearsal.notices:
         program.console.say(notice)
+    for warning in unexpanded_warnings(command, rehearsal.env):
+        program.console.warn(warning)
     # As on Batch, nothing else that --env sets has a say in finding the GPUs.
     mask = {name: value for name, value in rehearsal.env.items() if name == VISIBLE_DEVICES}
     gpus = await program.signals.unless_stopped(find_gpus(program.children, {**environ, **mask}))

@@ -1,7 +1,6 @@
 """`batchgang shared rm`."""
 
 import json
-import posixpath
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
@@ -13,9 +12,10 @@ from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
 from batchgang.shared.job import SharedJob
 from batchgang.shared.paths import in_full, overlap, under_shared
+from batchgang.watch.jobs.checkpoints import through_links
 from batchgang.watch.jobs.fetch import describe, unfinished
 from batchgang.watch.jobs.find import SHARED_JOB
-from batchgang.watch.jobs.record import Job, Record, read_job
+from batchgang.watch.jobs.record import Job, read_job
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import VARIABLES
@@ -55,10 +55,8 @@ def checkpoint_folders(
         folders.append(usual / earlier)
     if own := variables.get(VARIABLES["checkpoints"]):
         folders.append(own)
-    for folder in (PurePosixPath(posixpath.normpath(each)) for each in folders):
-        for link, target in job_file.get("links", {}).items():
-            if folder.is_relative_to(link):
-                folder = target / folder.relative_to(link)
+    for each in folders:
+        folder = PurePosixPath(through_links(str(each), job_file.get("links", {})))
         if folder.is_relative_to(SHARED_PATH):
             yield str(folder.relative_to(SHARED_PATH))
 
@@ -72,7 +70,7 @@ def _folders_in_use(job: SharedJob, paths: list[str]) -> dict[str, str]:
     in_use = {}
     for record in describe(job.aws, ids):
         other = read_job(record)
-        for folder in checkpoint_folders(other.id, _variables(record), _job_file(job.aws, other)):
+        for folder in checkpoint_folders(other.id, other.variables, _job_file(job.aws, other)):
             in_use[folder] = other.short_id
             if any(overlap(path, folder) for path in paths):
                 raise ConfigError(
@@ -81,12 +79,6 @@ def _folders_in_use(job: SharedJob, paths: list[str]) -> dict[str, str]:
                     f"Wait for it to end, or run `batchgang cancel {other.short_id}`.",
                 )
     return in_use
-
-
-def _variables(record: Record) -> dict[str, str]:
-    ranges = record.get("nodeProperties", {}).get("nodeRangeProperties", [])
-    lists = (each.get("container", {}).get("environment", []) for each in (record, *ranges))
-    return {each["name"]: each.get("value", "") for listed in lists for each in listed}
 
 
 def _job_file(aws: Aws, job: Job) -> dict[str, Any]:

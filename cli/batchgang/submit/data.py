@@ -5,7 +5,7 @@ import re
 import stat
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from botocore.exceptions import ClientError
 
@@ -17,29 +17,13 @@ from batchgang.notices import Notices
 from batchgang.submit.folder import Listing
 from batchgang.submit.ignore import OWN_FILE
 from batchgang_infra.model.schema import S3_PREFIX
+from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, size
 
 _LISTING_S = 15.0  # for all of a job's sets; each gets its first page in any case
 _NAT_USD_PER_GB = 0.045
 _NEARLY_FULL = 0.85
-
-
-@dataclass(frozen=True)
-class DataSet:
-    folder: str
-    bucket: str
-    path: str
-
-    @classmethod
-    def from_option(cls, text: str) -> "DataSet":
-        folder, _, place = text.partition("=s3://")
-        bucket, _, path = place.partition("/")
-        return cls(folder, bucket, path)
-
-    @property
-    def url(self) -> str:
-        return f"s3://{self.bucket}/{self.path}"
 
 
 def make_room(listing: Listing, sets: Sequence[DataSet]) -> Listing:

@@ -18,7 +18,7 @@ from batchgang.aws.queues import REDEPLOY, newest_definition, queue_obstacle, re
 from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.submit.claims import SharedFolder
-from batchgang.submit.data import DataSet, check_data, make_room
+from batchgang.submit.data import check_data, make_room
 from batchgang.submit.features import (
     Features,
     image_features,
@@ -40,6 +40,7 @@ from batchgang.watch.jobs.checkpoints import (
     is_on_shared,
 )
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
+from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile, JobPlace
 from batchgang_runtime.model.options import resolve_options
@@ -73,14 +74,14 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     options, features = resolve_options({}, spec.variables), image_features(fleet, spec.image)
     needs = needed_features(spec, options)
     refuse_missing_features(needs, features, fleet.name)
-    data = [DataSet.from_option(each) for each in options.data]
+    data = [DataSet.parse(each) for each in options.data]
     listing = _upload(spec.folder, cluster, features, data) if spec.folder else None
     spec = settle_launch_line(spec, fleet.gpus, listing, notices)
     job_file = JobFile(
         list(spec.command),
         dict(spec.env),
         dict(spec.secrets),
-        requirements=_requirements(spec, listing),
+        requirements=requirements_in_upload(spec.requirements, listing),
         checkpoint_id=spec.checkpoint_id,
         copy_checkpoints=spec.copy_checkpoints,
         links=dict(listing.links) if listing else {},
@@ -218,16 +219,17 @@ def command_warnings(spec: JobSpec, listing: Listing, made: Sequence[str] = ()) 
     return warnings
 
 
-def _requirements(spec: JobSpec, listing: Listing | None) -> str | None:
-    if spec.requirements is None or listing is None:
+def requirements_in_upload(file: str | None, listing: Listing | None) -> str | None:
+    """Returns its path in the upload. Raises ConfigError if it is not there."""
+    if file is None or listing is None:
         return None
-    path = listing.root / spec.requirements
+    path = listing.root / file
     if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long)
-        raise ConfigError(f"--requirements is {spec.requirements[:200]!r}, which is not a file")
+        raise ConfigError(f"--requirements is {file[:200]!r}, which is not a file")
     name = Path(os.path.relpath(path.parent.resolve() / path.name, listing.root)).as_posix()
     if not listing.holds(name):
         raise ConfigError(
-            f"--requirements is {spec.requirements!r}, which is not in the upload",
+            f"--requirements is {file!r}, which is not in the upload",
             f"Keep it in the working folder; if it is ignored, add !{path.name} to {OWN_FILE}.",
         )
     return name

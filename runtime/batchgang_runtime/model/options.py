@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 
 DEFAULT_PORT = 29400
@@ -304,7 +305,7 @@ def read_value(source: str, text: str, parse: Parser, advice: str = "") -> Any:
 
 def resolve_options(flags: Mapping[str, Any], environ: Mapping[str, str]) -> JobOptions:
     options = JobOptions(**read_options(OPTIONS, flags, environ))
-    folders = [(f"--data {each}", each.partition("=s3://")[0]) for each in options.data]
+    folders = [(f"--data {each}", DataSet.parse(each).folder) for each in options.data]
     if options.checkpoints:
         folders.append((f"--checkpoints {options.checkpoints}", options.checkpoints))
     for (one, outer), (other, inner) in itertools.permutations(folders, 2):

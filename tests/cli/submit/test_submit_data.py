@@ -11,8 +11,9 @@ from batchgang.aws.cluster import readable_locations
 from batchgang.aws.data_sets import Contents, measure
 from batchgang.client import Client, ConfigError, JobOptions
 from batchgang.submit import data
-from batchgang.submit.data import DataSet, describe_set, make_room, refuse_unreadable
+from batchgang.submit.data import describe_set, make_room, refuse_unreadable
 from batchgang.submit.folder import list_folder
+from batchgang_runtime.model.data_sets import DataSet
 from support.in_process import command_in
 
 A_FOLDER, AN_OBJECT = Contents(2, 10), Contents(1, 10, is_one_object=True)
@@ -111,7 +112,7 @@ def test_access_is_read_from_every_page(aws, client):
 def test_a_place_outside_access_is_refused_with_the_entry_to_add(place, contents, to_add):
     advice = None
     try:
-        refuse_unreadable(DataSet.from_option(f"d=s3://{place}"), contents, ["all", "b/set"])
+        refuse_unreadable(DataSet.parse(f"d=s3://{place}"), contents, ["all", "b/set"])
     except ConfigError as error:
         advice = error.advice.split('"')[1]
     assert advice == to_add

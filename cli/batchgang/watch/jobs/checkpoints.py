@@ -29,8 +29,8 @@ def is_on_shared(folder: str) -> bool:
 def chosen_folder(file: JobFile, own: str | None) -> str | None:
     """None if the job gets a new folder. `own` is its --checkpoints."""
     if folder := file.env.get(CHECKPOINT_DIR):
-        return _through_links(folder, file.links)
-    if own and is_on_shared(parent := _through_links(posixpath.dirname(own), file.links)):
+        return through_links(folder, file.links)
+    if own and is_on_shared(parent := through_links(posixpath.dirname(own), file.links)):
         return f"{parent}/{posixpath.basename(own)}"  # a node replaces nothing on /shared
     return folder_by_id(file.checkpoint_id) if file.checkpoint_id else None
 
@@ -64,7 +64,7 @@ def stored_job_file(aws: Aws, job: Job) -> JobFile:
     return JobFile.from_json(stored["Body"].read())
 
 
-def _through_links(folder: str, links: Mapping[str, str]) -> str:
+def through_links(folder: str, links: Mapping[str, str]) -> str:
     path = PurePosixPath(posixpath.normpath(folder).replace("//", "/"))
     for name, target in links.items():
         if path.is_relative_to(name):
