@@ -17,7 +17,7 @@ from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.model.variables import CHECKPOINT_DIR, RUNS
 from batchgang_runtime.system.blocking import run_with_timeout
 from batchgang_runtime.system.processes.signals import StoppedEarlyError
-from batchgang_runtime.system.processes.stopping import stop_family
+from batchgang_runtime.system.processes.stopping import StopLimits, stop_family
 from batchgang_runtime.system.program import Program
 
 
@@ -115,7 +115,8 @@ async def _isolated(
     try:
         yield places, file
     finally:
-        await stop_family(program.children, 0)  # nothing may write while the copies are compared
+        # Nothing may write while the copies are compared.
+        await stop_family(program.children, StopLimits(0))
         try:
             for path in await run_with_timeout(partial(copies.absent, job.options.output)):
                 console.warn(f"no node has {path}, which --output names")

@@ -14,7 +14,18 @@ from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.state_machine import IllegalMoveError
 from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
-from batchgang_runtime.protocol.control import Finish, Hello, Kill, Signalled, Start, Stop, Stopped
+from batchgang_runtime.protocol.control import (
+    KILL_WAIT_S,
+    RELEASE_WAIT_S,
+    Finish,
+    Hello,
+    Hurry,
+    Kill,
+    Signalled,
+    Start,
+    Stop,
+    Stopped,
+)
 from batchgang_runtime.protocol.files import (
     CompareFiles,
     FindMark,
@@ -27,10 +38,10 @@ from batchgang_runtime.protocol.files import (
 from batchgang_runtime.protocol.hangs import StacksWanted, Survey, Views
 from batchgang_runtime.protocol.wire import Envelope, Message, Send
 from batchgang_runtime.system.network.link import Link, LinkLostError
+from batchgang_runtime.system.processes.stopping import StopLimits
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import in_background
 
-_OWN_STOP = Stop(job_failed=True)  # for a node that stops without an order
 _NEW_WORK = (FindMark, OpenCheck, CheckOrder, Stage, Start)
 
 
@@ -52,7 +63,7 @@ class Agent:
         self._check: CheckProcess | None = None
         self._staging: asyncio.Task[None] | None = None
         self._ranks: RankGroup | None = None
-        self._out_of_grace = False
+        self._limits = StopLimits(hello.grace_s, RELEASE_WAIT_S)  # of the next or current stop
         self._stopping: asyncio.Task[tuple[int, ...]] | None = None
         self._keeping_files: asyncio.Task[None]
         self._uploading: asyncio.Task[Uploaded] | None = None
@@ -66,16 +77,25 @@ class Agent:
         self._signals.listen(self._on_signal)
         self._signals.on_stacks_wanted = lambda: self._send(StacksWanted())
         try:
-            verdict, heard_verdict = await self._follow_orders(), True
+            verdict = await self._follow_orders()
         except LinkLostError as lost:
-            verdict, heard_verdict = self._verdict_without_main(lost), False
+            verdict = self._verdict_without_main(lost)
+            await self._finish(heard_verdict=False)
+        except Exception:
+            await self._finish(heard_verdict=False)
+            raise
+        else:
+            await self._finish(heard_verdict=True)
+        return verdict
+
+    async def _finish(self, *, heard_verdict: bool) -> None:
+        """However the job ended, the ranks get their grace and the node saves what it has."""
         self._states.enter(State.FINISHED)
         self._link.close()
-        await self._stop(_OWN_STOP)
-        # A node that has lost the main node still saves what it has.
+        self._limits.cut(kill_wait_s=KILL_WAIT_S)
+        await self._stop()
         all_saved = (await self._upload()).problem is None
         await self._machine.files.tidy(all_saved=all_saved, all_ranks_ended=heard_verdict)
-        return verdict
 
     async def _follow_orders(self) -> Verdict:
         while True:
@@ -120,18 +140,22 @@ class Agent:
                 self._ranks.survey(order)
             case Survey(number):
                 send(Views(number, (), last=True))
-            case Stop(job_failed):
+            case Stop(job_failed, kill_wait_s, grace_s):
+                self._limits.cut(grace_s, kill_wait_s)
                 if job_failed:
                     self._console.hurry()
                 if self._state in (State.CHECKING, State.STAGING, State.TRAINING):
                     self._states.enter(State.STOPPING)
-                self._stop(order).add_done_callback(
+                self._stop().add_done_callback(
                     lambda done: done.cancelled() or send(Stopped(done.result()))
                 )
             case CompareFiles(paths):
                 in_background(self._compare_files(paths, send))
             case Kill():
-                self._out_of_grace = True
+                self._limits.cut(grace_s=0)
+            case Hurry():
+                self._console.hurry()
+                self._limits.cut(kill_wait_s=KILL_WAIT_S)
             case Upload():
                 self._states.enter(State.UPLOADING)
                 self._upload().add_done_callback(
@@ -140,7 +164,8 @@ class Agent:
 
     def _begin(self, state: State) -> None:
         self._states.enter(state)
-        self._stopping, self._out_of_grace = None, False
+        self._staging = self._stopping = None
+        self._limits = StopLimits(self._hello.grace_s, RELEASE_WAIT_S)
 
     def _send(self, message: Message) -> None:
         self._link.send(message, self._generation)
@@ -148,11 +173,11 @@ class Agent:
     def _on_signal(self, number: int) -> None:
         # Sent first, so that the main node never takes the exits that follow for a success.
         self._send(Signalled(number))
-        if self._signals.received.count(signal.SIGINT) > 1:
-            self._out_of_grace = True
+        interrupted_again = self._signals.received.count(signal.SIGINT) > 1
+        self._limits.cut(0 if interrupted_again else None, KILL_WAIT_S)
         if self._state not in (State.SIGNALLED, State.UPLOADING, State.FINISHED):
             self._states.enter(State.SIGNALLED)
-            self._stop(_OWN_STOP)
+            self._stop()
 
     def _verdict_without_main(self, lost: LinkLostError) -> Verdict:
         self._console.hurry()
@@ -182,26 +207,24 @@ class Agent:
         self._states.enter(State.IDLE)
         self._send(Staged(problem))
 
-    def _stop(self, order: Stop) -> "asyncio.Task[tuple[int, ...]]":
+    def _stop(self) -> "asyncio.Task[tuple[int, ...]]":
         """Joins the stop that is under way, if there is one. The result is the surviving pids."""
         if self._stopping is None:
             if self._staging:
                 self._staging.cancel()
-            self._stopping = in_background(self._end_processes(self._check, self._ranks, order))
+            self._stopping = in_background(self._end_processes(self._check, self._ranks))
             self._check = self._ranks = None
         return self._stopping
 
     async def _end_processes(
-        self, check: CheckProcess | None, ranks: RankGroup | None, order: Stop
+        self, check: CheckProcess | None, ranks: RankGroup | None
     ) -> tuple[int, ...]:
         survivors = []
         if self._staging:
             await asyncio.wait([self._staging])
-        if check:
-            survivors = await check.stop(order.kill_wait_s)
-        elif ranks:
-            grace_s = self._hello.grace_s if order.grace_s is None else order.grace_s
-            survivors = await ranks.stop(grace_s, order.kill_wait_s, lambda: self._out_of_grace)
+            survivors = await self._machine.stop_setup(self._limits)
+        elif work := check or ranks:
+            survivors = await work.stop(self._limits)
         if survivors:
             self._console.warn(f"SIGKILL has not ended {numbered('pid', survivors)}")
         if self._state is State.STOPPING:

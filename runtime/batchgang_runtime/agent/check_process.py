@@ -21,7 +21,7 @@ from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.output.console import STDERR
 from batchgang_runtime.system.output.lines import tagged
 from batchgang_runtime.system.output.relay import Relay
-from batchgang_runtime.system.processes.stopping import stop_family
+from batchgang_runtime.system.processes.stopping import StopLimits, stop_family
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.scripts import CHECK_WORKER
 
@@ -63,11 +63,12 @@ class CheckProcess:
         self._unsent += wire.to_json(order) + b"\n"
         asyncio.get_running_loop().add_writer(self._orders, self._write)
 
-    async def stop(self, kill_wait_s: float) -> list[int]:
+    async def stop(self, limits: StopLimits) -> list[int]:
         """Returns the pids that SIGKILL has not ended."""
         self._stopping = True
         asyncio.get_running_loop().remove_writer(self._orders)
-        survivors = await stop_family(self._program.children, 0, kill_wait_s=kill_wait_s)
+        limits.cut(grace_s=0)
+        survivors = await stop_family(self._program.children, limits)
         os.close(self._orders)
         for relay in self._relays:
             relay.close()

@@ -21,7 +21,7 @@ _LEAVES = {OUTPUT_DIR: "output", CHECKPOINT_DIR: "checkpoints"}
 
 
 class JobFolders:
-    """The user's own where the variables are set, else under batchgang-runs/<job id>/.
+    """Makes a node's folders: those that the variables name, else under batchgang-runs/<job id>/.
 
     A submitted job has a workspace on the node's scratch disk instead. Checkpoints go to the
     shared file system if there is one.
@@ -40,7 +40,7 @@ class JobFolders:
         return _make(self._workspace / "code")
 
     def remove_workspace(self) -> None:
-        """A host that is kept warm would fill up otherwise."""
+        """Removes the code and the outputs, which would fill the disk of a host that stays up."""
         if self._workspace:
             shutil.rmtree(self._workspace, ignore_errors=True)
 

@@ -10,6 +10,7 @@ from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.protocol.check import P2P_LIMITS
 from batchgang_runtime.protocol.control import Start
 from batchgang_runtime.protocol.wire import Send
+from batchgang_runtime.system.processes.stopping import LEFTOVER_GRACE_S, StopLimits, stop_family
 from batchgang_runtime.system.program import Program
 
 
@@ -21,6 +22,11 @@ class Machine:
 
     def open_check(self, own_address: str, send: Send) -> CheckProcess:
         return CheckProcess(self._job(own_address), self._program, send)
+
+    async def stop_setup(self, limits: StopLimits) -> list[int]:
+        """Ends what a cancelled setup has started. Returns the pids that SIGKILL has not ended."""
+        limits.cut(LEFTOVER_GRACE_S)
+        return await stop_family(self._program.children, limits)
 
     def start_ranks(self, order: Start, generation: int, own_address: str, send: Send) -> RankGroup:
         job = self._job(own_address)

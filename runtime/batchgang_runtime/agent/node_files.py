@@ -145,7 +145,7 @@ class NodeFiles:
         return file
 
     def _make_links(self, code: Path, links: Mapping[str, str]) -> None:
-        """They are not in the archive, which may hold no link that leads out of it."""
+        """Makes the upload's links into /shared and /scratch, which an archive may not hold."""
         mounts = {SHARED_PATH: SHARED_DIR, SCRATCH_PATH: SCRATCH_DIR}
         for name, target in links.items():
             path = code / name

@@ -134,11 +134,11 @@ class Probes:
         }
 
     def attached(self) -> list[ProbedProcess]:
-        """Without the connections that only carried a message."""
+        """Returns the processes that have a probe. Others connect only to pass a message on."""
         return [each for each in self.processes if each.attached.pid]
 
     def trainer(self) -> ProbedProcess | None:
-        """Of a command's Pythons, the one that is or was the rank."""
+        """Returns the Python process under this command that trains, or that did."""
         return max(self.attached(), key=_precedence, default=None)
 
     def workers(self) -> list[ProbedProcess]:

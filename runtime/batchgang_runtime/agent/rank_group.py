@@ -1,6 +1,5 @@
 """This node's ranks, for one start of them."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from batchgang_runtime.agent.launcher_scan import scan_for_launchers
@@ -18,11 +17,9 @@ from batchgang_runtime.protocol.groups import Refusal
 from batchgang_runtime.protocol.hangs import Survey, folder_name
 from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.processes.limits import allow_open_files
-from batchgang_runtime.system.processes.stopping import stop_family
+from batchgang_runtime.system.processes.stopping import LEFTOVER_GRACE_S, StopLimits, stop_family
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import in_background
-
-_LEFTOVER_GRACE_S = 2.0
 
 
 class RankGroup:
@@ -48,9 +45,7 @@ class RankGroup:
     def survey(self, order: Survey) -> None:
         self._monitor.survey(order)
 
-    async def stop(
-        self, grace_s: float, kill_wait_s: float, cut_short: Callable[[], bool]
-    ) -> list[int]:
+    async def stop(self, limits: StopLimits) -> list[int]:
         """Ends the ranks and all that they started. Returns the pids that SIGKILL has not ended."""
         self._monitor.close()
         self._launcher_scan.cancel()
@@ -58,10 +53,8 @@ class RankGroup:
         for rank in self._ranks:
             rank.mark_asked_to_stop()
         if not any(rank.running for rank in self._ranks):
-            grace_s = min(grace_s, _LEFTOVER_GRACE_S)
-        survivors = await stop_family(
-            self._children, grace_s, kill_wait_s=kill_wait_s, cut_short=cut_short
-        )
+            limits.cut(LEFTOVER_GRACE_S)
+        survivors = await stop_family(self._children, limits)
         for rank in self._ranks:
             rank.close()
         return survivors

@@ -9,22 +9,25 @@ from batchgang_runtime.diagnosis.secret_values import without_secrets
 from batchgang_runtime.model import tags
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.node_job import NodeJob
-from batchgang_runtime.model.phrases import count, describe_exit, shorten
+from batchgang_runtime.model.phrases import count, describe_exit, numbered, shorten
+from batchgang_runtime.protocol.control import RELEASE_WAIT_S
 from batchgang_runtime.protocol.files import Problem
 from batchgang_runtime.system.output.console import STDERR, STDOUT
 from batchgang_runtime.system.output.lines import tagged
 from batchgang_runtime.system.output.relay import Relay
-from batchgang_runtime.system.processes.stopping import stop_family
+from batchgang_runtime.system.processes.stopping import LEFTOVER_GRACE_S, StopLimits, stop_family
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import now
 
 _SHELL = "/bin/sh"
-_GRACE_S, _KILL_WAIT_S = 2.0, 5.0
 _KEPT_BYTES = 256 * 1024
 
 
 async def run_setup(command: str, job: NodeJob, program: Program) -> Problem | None:
-    """Returns None if it succeeded. No rank may be running, as it stops the node's whole family."""
+    """Returns None if it succeeded. If it is cancelled, the caller must end its processes.
+
+    No rank may be running, as it stops the node's whole family.
+    """
     console, children, timeout_s = program.console, program.children, job.options.setup_timeout
     tag, output, started = tags.setup_tag(job.hello.node).encode(), bytearray(), now()
     exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -48,10 +51,13 @@ async def run_setup(command: str, job: NodeJob, program: Program) -> Problem | N
         code = exited.result() if exited.done() else None
         if code == 0 and (left := children.family()):
             console.warn(f"stopping {count(len(left), 'process')} that --setup left running")
+        survivors = await stop_family(children, StopLimits(LEFTOVER_GRACE_S, RELEASE_WAIT_S))
     finally:
-        await stop_family(children, _GRACE_S, kill_wait_s=_KILL_WAIT_S)
         for relay in relays:
             relay.close()
+    if code == 0 and survivors:
+        summary = f"SIGKILL has not ended {numbered('pid', survivors)} of --setup"
+        return Problem(summary, "It is stuck in a driver or a file system.", may_pass=True)
     if code == 0:
         console.say(f"--setup took {now() - started:.1f} s")
         return None

@@ -4,7 +4,7 @@ from enum import Enum
 
 from batchgang_runtime.model.state_machine import StateMachine
 from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
-from batchgang_runtime.protocol.control import Finish, Kill, Start, Stop
+from batchgang_runtime.protocol.control import Finish, Hurry, Kill, Start, Stop
 from batchgang_runtime.protocol.files import CompareFiles, FindMark, Stage, Upload
 from batchgang_runtime.protocol.hangs import Survey
 from batchgang_runtime.protocol.wire import Message
@@ -45,6 +45,7 @@ _EXPECTED: dict[type[Message], set[State]] = {
     Stop: set(State) - {State.UPLOADING},
     CompareFiles: {State.IDLE, State.SIGNALLED},
     Kill: set(State),
+    Hurry: set(State),
     Upload: {State.PREPARING, State.IDLE, State.STOPPING, State.SIGNALLED},
     Finish: set(State),
 }

@@ -102,14 +102,14 @@ class Coordinator:
             if not generation.wants_restart(verdict):
                 return verdict
             before, stamp = stamp, await self._checkpoints.stamp()
-            run = generation.as_run(
+            failure = generation.as_failure(
                 verdict, saved=stamp != before, has_checkpoints=stamp is not None
             )
-            self._restart_was_futile = previous is not None and is_futile(previous, run)
+            self._restart_was_futile = previous is not None and is_futile(previous, failure)
             # Ask again: a node may have been lost or signalled while the folder was read.
             if self._restart_was_futile or not generation.wants_restart(verdict):
                 return verdict
-            previous, number = run, generation.number + 1
+            previous, number = failure, generation.number + 1
             self._program.console.warn(notices.restarting(verdict, number, most))
             self._generation = Generation(number, self._job, self._roster, self._program)
 

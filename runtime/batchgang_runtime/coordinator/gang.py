@@ -11,7 +11,7 @@ from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.verdict import Verdict
-from batchgang_runtime.protocol.control import Stop
+from batchgang_runtime.protocol.control import KILL_WAIT_S, Hurry, Stop
 from batchgang_runtime.protocol.wire import Message
 from batchgang_runtime.system.output.console import Console
 from batchgang_runtime.system.tasks import now
@@ -35,7 +35,7 @@ class Gang:
         self.events: list[Event] = []
         self.troubled_at: float | None = None
         self.survivors: dict[int, Sequence[int]] = {}  # by node, the pids that outlived SIGKILL
-        self._has_finished = False
+        self._has_finished = self._a_node_is_going = False
         self._stopping: set[int] = set()
         self._changed = asyncio.Event()
 
@@ -45,7 +45,7 @@ class Gang:
 
     @property
     def grace_s(self) -> float:
-        """The longest of any node's."""
+        """Each node has its own --grace. This is the longest."""
         return max(member.hello.grace_s for member in self.roster.members.values())
 
     def send(self, node: int, message: Message) -> None:
@@ -57,7 +57,9 @@ class Gang:
     def record(self, event: Event) -> None:
         if isinstance(event, NodeLost):
             self._stopping.discard(event.node)
-        if not (self._has_finished and isinstance(event, NodeLost | NodeSignalled)):
+        of_a_node = isinstance(event, NodeLost | NodeSignalled)
+        self._a_node_is_going |= of_a_node
+        if not (self._has_finished and of_a_node):
             self.events.append(event)
             if self.troubled_at is None and blame.is_trouble(event):
                 self.troubled_at = now()
@@ -93,12 +95,21 @@ class Gang:
             if timer:
                 timer.cancel()
 
-    async def stop_nodes(self, order: Stop) -> None:
-        """Has every node end its processes. One that does not answer is lost."""
+    async def stop_nodes(self, order: Stop, on_hurry: Callable[[], object] = bool) -> None:
+        """Has every node end its processes. One that does not answer is lost.
+
+        An order with the long wait is for when ranks will follow. If a node is lost or signalled
+        meanwhile, none will, and Batch's SIGKILL may be near: it tells the nodes, and `on_hurry`.
+        """
         self._stopping = set(self.roster.connected)
         self.broadcast(order)
         # The whole grace, even if the order cuts it: a node that was signalled has begun already.
         deadline = now() + self.grace_s + order.kill_wait_s + ANSWER_S
+        if order.kill_wait_s > KILL_WAIT_S:
+            await self.until(lambda: not self._stopping or self._a_node_is_going, deadline)
+            if self._stopping and self._a_node_is_going:
+                self.broadcast(Hurry())
+                on_hurry()
         await self.until(lambda: not self._stopping, deadline)
         if silent := sorted(self._stopping):
             self.console.warn(f"{numbered('node', silent)} did not answer the order to stop")

@@ -13,10 +13,10 @@ from batchgang_runtime.coordinator.group_watch import GroupWatch
 from batchgang_runtime.coordinator.hang_watch import HangWatch
 from batchgang_runtime.coordinator.roster import Roster
 from batchgang_runtime.diagnosis import blame, conclusion, last_collectives, verdicts
-from batchgang_runtime.diagnosis.conclusion import Record, judge_generation
+from batchgang_runtime.diagnosis.conclusion import GenerationRecord, judge_generation
 from batchgang_runtime.diagnosis.events import RankExit
 from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
-from batchgang_runtime.diagnosis.restarts import Run, can_restart, failure_signature
+from batchgang_runtime.diagnosis.restarts import Failure, can_restart, failure_signature
 from batchgang_runtime.diagnosis.uneven_files import may_be_about_files, paths_in_error
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.fleet import read_fleet
@@ -102,7 +102,7 @@ class Generation:
             gang.broadcast(Start(nodes, roster.main_address, port, peers, *rules))
             await self._until_ended_or_troubled()
         await self._let_ranks_end_by_themselves()
-        await self._survey_if_it_can_tell()
+        await self._take_last_survey()
 
     async def stop(self, save_early: Callable[[Verdict], object]) -> Verdict:
         """Ends every node's processes, and returns the verdict."""
@@ -121,7 +121,8 @@ class Generation:
             if is_the_end:  # Batch's SIGKILL may come before the last rank has gone
                 save_early(first_view)
         kill_wait_s = KILL_WAIT_S if is_the_end else RELEASE_WAIT_S
-        await gang.stop_nodes(Stop(is_the_end, kill_wait_s, grace_s if is_deadlock else None))
+        order = Stop(is_the_end, kill_wait_s, grace_s if is_deadlock else None)
+        await gang.stop_nodes(order, on_hurry=lambda: save_early(first_view))
         if first_view.outcome in (Outcome.BAD_NODE, Outcome.MISCONFIGURED) and gang.own.nodes > 1:
             # Batch may be about to signal us too, and nodes that are dialling should hear why.
             await asyncio.sleep(gang.troubled_at + _LINGER_S - now())
@@ -130,8 +131,8 @@ class Generation:
     async def compare_files(self, verdict: Verdict, working_folders: Mapping[int, str]) -> Verdict:
         """Asks the nodes for their files where that may explain the verdict, and judges again."""
         gang = self.gang
-        all_are_well = can_restart(verdict, gang.events) and not gang.survivors
-        if gang.layout.node_count == 1 or not all_are_well or not may_be_about_files(verdict):
+        no_node_trouble = can_restart(verdict, gang.events) and not gang.survivors
+        if gang.layout.node_count == 1 or not no_node_trouble or not may_be_about_files(verdict):
             return verdict
         gang.broadcast(CompareFiles(paths_in_error(verdict, gang.events, working_folders)))
         await gang.until(
@@ -139,9 +140,9 @@ class Generation:
         )
         return judge_generation(self.record())
 
-    def record(self) -> Record:
+    def record(self) -> GenerationRecord:
         gang = self.gang
-        return Record(
+        return GenerationRecord(
             layout=gang.layout,
             restart_count=self.number,
             has_restarts_left=self.number < gang.options.restarts and not self._job.bench,
@@ -157,10 +158,10 @@ class Generation:
     def wants_restart(self, verdict: Verdict) -> bool:
         return conclusion.wants_restart(verdict, self.record())
 
-    def as_run(self, verdict: Verdict, *, saved: bool, has_checkpoints: bool) -> Run:
-        failure = failure_signature(verdict, self.gang.events, self._hangs.stall)
+    def as_failure(self, verdict: Verdict, *, saved: bool, has_checkpoints: bool) -> Failure:
+        signature = failure_signature(verdict, self.gang.events, self._hangs.stall)
         collectives = max((each.issued for each in self._last_survey.views), default=0)
-        return Run(failure, collectives, saved, has_checkpoints)
+        return Failure(signature, collectives, saved, has_checkpoints)
 
     async def stacks(self) -> str:
         """For a user who asks where the ranks are."""
@@ -194,8 +195,8 @@ class Generation:
                 break
             await gang.next_change(deadline)
 
-    async def _survey_if_it_can_tell(self) -> None:
-        """The ranks' last collectives can name a culprit, and show how far a run has come."""
+    async def _take_last_survey(self) -> None:
+        """Only if the ranks' last collectives can name a culprit, or show how far they came."""
         gang, events = self.gang, self.gang.events
         save = self._hangs.has_hung or last_collectives.timed_out(events)
         only_ranks = gang.troubled and all(isinstance(each, RankExit) for each in events)

@@ -92,7 +92,7 @@ class HangWatch:
         if before and before.verdict.culprits == stall.verdict.culprits:
             return
         lines = [f"ranks have waited {stall.waited_s:.0f} s: {stall.verdict.summary}"]
-        kind = stall.where_they_wait, stall.where_culprits_are
+        kind = stall.where_they_wait, stall.where_culprits_are, stall.verdict.culprits
         if kind not in self._shown_with_stacks:
             self._shown_with_stacks.add(kind)
             lines += [f"  {line}" for line in stall.brief_stacks.splitlines()]

@@ -15,7 +15,7 @@ from batchgang_runtime.model.verdict import Cause, Culprit, Verdict, failed
 
 SETTLE_S = 0.75
 _ECHO_SETTLE_S = 5.0
-_SAME_BLOW_S = 1.0
+_SAME_CAUSE_S = 1.0
 
 
 def is_trouble(event: Event) -> bool:
@@ -40,7 +40,9 @@ def only_echoes(events: Sequence[Event]) -> bool:
 def decide(events: Sequence[Event], layout: Layout) -> Verdict:
     exits = sorted((each for each in events if isinstance(each, RankExit)), key=_onset)
     of_nodes = sorted((each for each in events if not isinstance(each, RankExit)), key=_onset)
-    crashes = [each for each in exits if _is_own_failure(each) and not _struck_too(each, of_nodes)]
+    crashes = [
+        each for each in exits if _is_own_failure(each) and not _died_with_its_node(each, of_nodes)
+    ]
     causes: list[Event] = [*of_nodes, *crashes]
     match min(causes, key=_onset, default=None):
         case Fault(verdict=verdict):
@@ -82,14 +84,14 @@ def _onset(event: Event) -> float:
     return event.onset if isinstance(event, RankExit) else event.at
 
 
-def _struck_too(ended: RankExit, of_nodes: Sequence[Event]) -> bool:
+def _died_with_its_node(ended: RankExit, of_nodes: Sequence[Event]) -> bool:
     """Whether what killed this rank hit its whole node, as when a host shuts down."""
     code = ended.report.code
     killed_by = -code if code < 0 else code - 128
     return killed_by in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP) and any(
         isinstance(each, NodeLost | NodeSignalled)
         and each.node == ended.node
-        and each.at - ended.at < _SAME_BLOW_S
+        and each.at - ended.at < _SAME_CAUSE_S
         for each in of_nodes
     )
 

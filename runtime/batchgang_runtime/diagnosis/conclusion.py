@@ -1,7 +1,8 @@
 """The one place where what was recorded becomes the job's verdict.
 
 `judge_generation` gives the verdict on one start of the ranks. `judge_job` turns the last of those
-into the job's. The rest of the runtime only records.
+into the job's. Trouble that needs no weighing, such as a missing node, comes as a `Fault` event
+that holds its wording.
 """
 
 from collections import defaultdict
@@ -36,7 +37,7 @@ from batchgang_runtime.protocol.hangs import folder_name
 
 
 @dataclass(frozen=True)
-class Record:
+class GenerationRecord:
     """All that the main node knows of one start of the ranks."""
 
     layout: Layout
@@ -51,22 +52,22 @@ class Record:
     bench: BenchResult | None
 
 
-def judge_generation(record: Record) -> Verdict:
+def judge_generation(record: GenerationRecord) -> Verdict:
     if record.bench and not record.events:
         return verdicts.bench_finished(record.bench)
-    verdict = _in_view_of_waits(blame.decide(record.events, record.layout), record)
-    verdict = _in_view_of_groups(verdict, record)
+    verdict = _corrected_by_last_collectives(blame.decide(record.events, record.layout), record)
+    verdict = _corrected_by_groups(verdict, record)
     verdict = verdict.with_notes(*filter(None, [uneven_files_note(verdict, record.files_seen)]))
     if record.survivors and wants_restart(verdict, record):
         return verdicts.survived(record.survivors, after=verdict)
     return verdict
 
 
-def wants_restart(verdict: Verdict, record: Record) -> bool:
+def wants_restart(verdict: Verdict, record: GenerationRecord) -> bool:
     return record.has_restarts_left and can_restart(verdict, record.events)
 
 
-def stacks_for_report(verdict: Verdict, record: Record) -> str:
+def stacks_for_report(verdict: Verdict, record: GenerationRecord) -> str:
     if verdict.cause is Cause.HANG and record.stall:
         return record.stall.stacks
     return record.last_survey.stacks() if last_collectives.timed_out(record.events) else ""
@@ -91,7 +92,7 @@ def with_save_failure(verdict: Verdict, what: str, advice: str = "") -> Verdict:
     return verdict.with_notes(Note(NOT_SAVED, f"Also, {what}"))
 
 
-def _in_view_of_waits(verdict: Verdict, record: Record) -> Verdict:
+def _corrected_by_last_collectives(verdict: Verdict, record: GenerationRecord) -> Verdict:
     """The rank that crashed or timed out may only be the victim of another's collective."""
     events, survey, layout = record.events, record.last_survey, record.layout
     has_stacks = verdict.cause is Cause.HANG
@@ -107,7 +108,7 @@ def _in_view_of_waits(verdict: Verdict, record: Record) -> Verdict:
     return verdict.with_notes(Note(STACKS_SAVED, text))
 
 
-def _in_view_of_groups(verdict: Verdict, record: Record) -> Verdict:
+def _corrected_by_groups(verdict: Verdict, record: GenerationRecord) -> Verdict:
     groups = record.groups
     if verdict.outcome in (Outcome.STOPPED, Outcome.BAD_NODE):
         return verdict

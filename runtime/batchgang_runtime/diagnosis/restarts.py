@@ -16,10 +16,10 @@ _NUMBERS = re.compile(r"0x[0-9a-f]+|[\d.,-]*\d")
 
 
 @dataclass(frozen=True)
-class Run:
+class Failure:
     """One start of the ranks that ended badly."""
 
-    failure: Hashable  # from `failure_signature`
+    signature: Hashable  # from `failure_signature`
     collectives: int  # the most that any rank began
     saved: bool  # it changed the checkpoint folder
     has_checkpoints: bool
@@ -37,16 +37,16 @@ def failure_signature(verdict: Verdict, events: Sequence[Event], stall: Stall | 
     """Equal for two failures of the same kind, whichever rank was the first."""
     detail: Hashable = None
     if verdict.cause in (Cause.HANG, Cause.COLLECTIVE_TIMEOUT):
-        detail = stall.where_they_wait if stall else None
+        detail = (stall.where_they_wait, stall.where_culprits_are) if stall else None
     elif verdict.cause is Cause.RANK_FAILED and (ended := blame.culprits_exit(verdict, events)):
         worker = ended.report.worker
         detail = _NUMBERS.sub("", ended.report.error), worker.code if worker else None
     return verdict.cause, verdict.exit_code, detail
 
 
-def is_futile(before: Run, now: Run) -> bool:
+def is_futile(before: Failure, now: Failure) -> bool:
     """Whether this is the same failure twice, with no progress between."""
-    if before.failure != now.failure or now.saved:
+    if before.signature != now.signature or now.saved:
         return False
     further = now.collectives - before.collectives
     # A script that keeps its checkpoints elsewhere may have resumed, and so have had less to do.

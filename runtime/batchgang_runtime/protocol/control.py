@@ -115,6 +115,11 @@ class Kill(Message):
 
 
 @dataclass(frozen=True)
+class Hurry(Message):
+    """No ranks will follow the stop that is under way after all, so its wait is the short one."""
+
+
+@dataclass(frozen=True)
 class Finish(Message):
     outcome: str
     exit_code: int

@@ -53,7 +53,7 @@ class Waiting(Message):
 
 @dataclass(frozen=True)
 class StacksWanted(Message):
-    """Someone has sent this node the signal for it."""
+    """This node got SIGUSR1 or SIGQUIT, which ask the main node to print every rank's stack."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from batchgang_runtime.system.network.tcp import Network
 from batchgang_runtime.system.output.console import Console, open_standard_streams
 from batchgang_runtime.system.processes.children import Children
 from batchgang_runtime.system.processes.signals import Signals, StoppedEarlyError
-from batchgang_runtime.system.processes.stopping import stop_family
+from batchgang_runtime.system.processes.stopping import StopLimits, stop_family
 from batchgang_runtime.system.report_store import ReportStore
 from batchgang_runtime.system.s3 import S3Worker
 
@@ -70,7 +70,7 @@ async def _run(work: Work, environ: Mapping[str, str]) -> int:
     program = Program(console, signals, children, Network(), s3, ReportStore(s3))
     try:
         report = await report_of(_unless_a_callback_fails(work(program)), console)
-        await stop_family(children, 0)
+        await stop_family(children, StopLimits(0))
         verdict = (await program.reports.save_final(report)).verdict
     finally:
         children.close()

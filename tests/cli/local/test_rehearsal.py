@@ -14,12 +14,12 @@ from batchgang.local.flags import Rehearsal, read_rehearsal
 from batchgang.local.isolation import (
     CheckpointWishes,
     IsolatedNodes,
-    file_in_upload,
     tidy_killed_jobs,
 )
 from batchgang.local.run_folder import earlier_checkpoints
 from batchgang.main import app
 from batchgang.submit.folder import list_folder
+from batchgang.submit.plan import requirements_in_upload
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.variables import CHECKPOINT_DIR, OUTPUT_DIR
 from support.gang import NO_CHECK, PRINT_ENVIRONMENT, python, wait_until
@@ -167,9 +167,9 @@ def test_copies_that_were_cut_short_are_removed(tmp_path):
 def test_requirements_must_be_in_the_upload(tmp_path):
     write(tmp_path, {"a.txt": "", "b.txt": "", ".gitignore": "b.txt"})
     listing = list_folder(tmp_path)
-    assert file_in_upload(listing, str(tmp_path / "a.txt")) == "a.txt"
+    assert requirements_in_upload(str(tmp_path / "a.txt"), listing) == "a.txt"
     with pytest.raises(ConfigError, match="not in the upload"):
-        file_in_upload(listing, "b.txt")
+        requirements_in_upload("b.txt", listing)
 
 
 def test_a_plain_run_imports_nothing_that_a_rehearsal_needs():

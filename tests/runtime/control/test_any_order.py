@@ -16,7 +16,14 @@ from support.in_memory.machine import FakeRanks
 
 STORIES = 300
 TRAINING_S = 2.0
-HARMLESS = ("stacks", "short freeze", "short partition", "slow to save", "slow to die")
+HARMLESS = (
+    "stacks",
+    "short freeze",
+    "short partition",
+    "slow to save",
+    "slow to die",
+    "slow to survey",
+)
 MISHAPS = (
     *HARMLESS,
     *("kill", "kill", "SIGTERM", "SIGTERM", "SIGINT"),
@@ -48,6 +55,7 @@ def draw(seed):
         "submitted": pick([False, True]),
         "restarts": restarts,
         "grace": pick([0, 20]),
+        "gpus": pick([0, procs]),
         "seed": seed,
         "most_delay_s": pick([0, 0.01, 0.4]),
     }
@@ -132,6 +140,9 @@ def strike(story, job, node, kind):
         begin()
         if lasts_s := {"short": 1.5, "long": 31}.get(kind.split()[0]):
             later(lasts_s, end)
+    elif kind == "slow to survey":
+        behaviour.survey_s = 3
+        node.signal(signal.SIGUSR1)
     elif kind == "slow to save":
         behaviour.sigterm_s = 12
     elif kind in ("slow to die", "unkillable"):

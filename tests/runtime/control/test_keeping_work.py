@@ -66,6 +66,15 @@ def test_staging_has_a_deadline_and_obeys_a_signal(in_memory, staging):
     assert stopped.wait() == [143, 143] and stopped.main.ended_at < 11
 
 
+def test_a_node_that_is_slow_to_end_its_setup_is_not_taken_for_lost(in_memory, staging):
+    job = in_memory(2, grace=0).start()
+    job.nodes[1].behaviour.sigkill_s = 999
+    job.main.signal(signal.SIGTERM, after_s=10)
+    assert job.wait() == [143, 143]
+    assert "did not answer" not in job.main.output
+    assert "SIGKILL has not ended" in job.nodes[1].output
+
+
 def names(plan):
     return [each.name for each in plan.sources]
 

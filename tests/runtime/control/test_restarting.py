@@ -43,6 +43,28 @@ def test_the_same_hang_twice_ends_the_job_too(in_memory):
     assert "hang-after-restart-1/" in job.main.verdict
 
 
+def test_a_hang_whose_culprit_is_somewhere_else_is_restarted_again(in_memory):
+    job = in_memory(2, restarts=9, hang_timeout=20).start()
+    for generation, place in enumerate(["loader.py:7", "train.py:30"]):
+        job.until_training(generation).wait_in_collective(0)
+        job.nodes[1].ranks.place = place
+    assert job.until_training(2).finish() == [0, 0]
+
+
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_a_signal_leaves_time_to_save_even_if_a_restart_was_planned(in_memory, stuck):
+    job = in_memory(2, restarts=1, submitted=True).start().until_training()
+    job.nodes[stuck].behaviour.sigterm_s = job.nodes[stuck].behaviour.sigkill_s = 999
+    job.exit(1 - stuck, 7)
+    job.advance(2)
+    job.main.signal(signal.SIGTERM)
+    job.advance(2)
+    assert job.stored_report.verdict.exit_code == 7
+    job.advance(28)  # until Batch's SIGKILL
+    assert [node.code for node in job.nodes] == [7, 7]
+    assert all(node.s3.uploaded_at for node in job.nodes)
+
+
 @pytest.mark.parametrize("progress", ["a checkpoint", "more collectives"])
 def test_the_same_failure_after_progress_is_restarted_again(in_memory, progress):
     job = in_memory(2, restarts=9).start()
@@ -76,6 +98,7 @@ def test_a_signal_around_the_stop_before_a_restart_is_obeyed(in_memory, after_s)
     assert job.wait() in ([7, 7], [143, 143])
     assert job.main.ended_at < began + after_s + 7
     assert all(each.is_gone for each in job.started)
+    assert after_s > 5.5 or len(job.started) == 2
 
 
 def test_a_lost_node_is_left_to_batch(in_memory):
@@ -136,10 +159,12 @@ def test_a_message_that_fits_no_state_is_named_once_and_changes_nothing(in_memor
 
 
 def test_an_order_that_fits_no_state_ends_the_job_and_is_named(in_memory):
-    job = in_memory(2).start().until_training()
+    job = in_memory(2, submitted=True).start().until_training()
     child = job.nodes[1]
     [to_child] = [end for end in job.main.host.ends if end.other.host is child.host]
     job.main.process.run(lambda: to_child.link().send(child.ranks.order))
     assert job.wait() == [75, 1]
     assert "got Start for generation 0 while training" in child.output
     assert len(job.started) == 2
+    assert child.ranks.exits[1].code == -signal.SIGTERM
+    assert child.s3.uploaded_at >= child.ranks.exited_at

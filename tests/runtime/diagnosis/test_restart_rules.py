@@ -2,7 +2,7 @@ import pytest
 
 from batchgang_runtime.diagnosis.blame import decide
 from batchgang_runtime.diagnosis.events import Fault, NodeLost, NodeSignalled, RankExit
-from batchgang_runtime.diagnosis.restarts import Run, can_restart, failure_signature, is_futile
+from batchgang_runtime.diagnosis.restarts import Failure, can_restart, failure_signature, is_futile
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.verdict import Cause, Outcome, Verdict, misconfigured
 from batchgang_runtime.protocol.control import Exited
@@ -16,7 +16,7 @@ def run(error=OOM, ranks=(1,), collectives=100, saved=False, has_checkpoints=Tru
     exited = Exited(0, code, False, False, error, error, True, True, 0)
     events = [RankExit(at, rank, rank, exited) for at, rank in enumerate(ranks)]
     failure = failure_signature(decide(events, Layout.main_first(13, 0, 1)), events, None)
-    return Run(failure, collectives, saved, has_checkpoints)
+    return Failure(failure, collectives, saved, has_checkpoints)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import re
+import signal
 import sys
 
 from support.gang import NO_CHECK, SCRIPTS, exit_codes, python, script
@@ -71,3 +72,21 @@ sys.exit(3 + count)
     assert run.output.count(f"[rank 0] port {gang.port} joined False") == 2
     assert "exited with code 3: KeyError: stale" in run.output
     assert "stale" not in run.verdict
+
+
+def test_a_signal_during_the_stop_before_a_restart_is_obeyed(gang):
+    code = """
+if os.environ['RANK'] == '0':
+    signal.signal(signal.SIGTERM, lambda *_: print('saving'))
+    open('armed', 'w')
+    while not os.path.exists('signalled'): time.sleep(0.02)
+    sys.exit(0)
+while not os.path.exists('armed'): time.sleep(0.02)
+sys.exit(7)
+"""
+    run = gang.single(python(code), "--procs", "2", *NO_CHECK, "--restarts", "3", "--grace", "99")
+    run.wait_for("saving")
+    run.signal(signal.SIGTERM)
+    (gang.folder / "signalled").touch()
+    assert run.wait() in (7, 143)
+    assert run.output.count("saving") == 1

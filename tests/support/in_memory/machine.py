@@ -26,6 +26,7 @@ class Behaviour:
     check_crashes: bool = False
     check_needs_p2p_limit: str | None = None  # or it hangs
     gb_s: float = 1.0
+    survey_s: float = 0.0
     sigterm_s: float = 0.1  # that a rank takes to exit; longer than the grace means never
     sigkill_s: float = 0.0  # that a killed process takes to go
     job_file: dict = field(default_factory=dict)  # more of its fields
@@ -47,6 +48,9 @@ class FakeMachine:
     def open_check(self, own_address, send):
         return self._node.note_start(FakeCheck(self._node, send))
 
+    async def stop_setup(self, limits):
+        return await _Processes(self._node, None).after_sigkill(limits)
+
     def start_ranks(self, order, generation, own_address, send):
         return self._node.note_start(FakeRanks(self._node, order, generation, send))
 
@@ -58,10 +62,17 @@ class _Processes:
         self.is_gone = False
         self.is_stopping = False
 
-    async def _after_sigkill(self, kill_wait_s):
-        await asyncio.sleep(min(self.node.behaviour.sigkill_s, kill_wait_s))
-        self.is_gone = self.node.behaviour.sigkill_s <= kill_wait_s
+    async def after_sigkill(self, limits):
+        began, sigkill_s = now(), self.node.behaviour.sigkill_s
+        await _wait(lambda: began + min(sigkill_s, limits.kill_wait_s))
+        self.is_gone = now() >= began + sigkill_s
         return [] if self.is_gone else [STUCK_PID]
+
+
+async def _wait(until):
+    """The limits of a stop can be cut while it is under way."""
+    while (left_s := until() - now()) > 0:
+        await asyncio.sleep(min(left_s, 0.1))
 
 
 class FakeCheck(_Processes):
@@ -87,9 +98,9 @@ class FakeCheck(_Processes):
                     done = [check.RankNews(each, check.DONE) for each in range(procs)]
                     self._say(0.3, *self._measurements(order) * (order.node_rank == 0), *done)
 
-    async def stop(self, kill_wait_s):
+    async def stop(self, limits):
         self.is_stopping = True
-        return await self._after_sigkill(kill_wait_s)
+        return await self.after_sigkill(limits)
 
     def _measurements(self, trial):
         rate, plan = self.node.behaviour.gb_s, trial.sweep
@@ -116,8 +127,10 @@ class FakeRanks(_Processes):
         self.exits = {}  # by rank
         self.exited_at = None
         self.collectives = 0
+        self.place = "train.py:2"  # of the ranks that do not wait
         self._waiting_since = {}  # by rank
         self._started_at = now()
+        self._owed = set()  # surveys
 
     def exit(self, rank, code=0, error="", *, echo=False, evidence="", known_error=""):
         if rank not in self.exits:
@@ -135,18 +148,26 @@ class FakeRanks(_Processes):
         self.node.process.run(self._tell_of_waiting, after_s=notice_s)
 
     def survey(self, order):
-        self.send(hangs.Views(order.number, tuple(map(self._view, self.numbers)), last=True))
+        self._owed.add(order.number)
+        self.node.process.run(self._answer, order.number, after_s=self.node.behaviour.survey_s)
 
-    async def stop(self, grace_s, kill_wait_s, cut_short):
+    def _answer(self, number):
+        if number in self._owed:
+            self._owed.remove(number)
+            views = () if self.is_stopping else tuple(map(self._view, self.numbers))
+            self.send(hangs.Views(number, views, last=True))
+
+    async def stop(self, limits):
         self.is_stopping, sigterm_s = True, self.node.behaviour.sigterm_s
+        for number in list(self._owed):
+            self._answer(number)
         if len(self.exits) == len(self.numbers):
             self.is_gone = True
             return []
-        until = now() + min(sigterm_s, grace_s)
-        while now() < until and not cut_short():
-            await asyncio.sleep(0.1)
-        obeyed = sigterm_s <= grace_s and now() >= until
-        survivors = [] if obeyed else await self._after_sigkill(kill_wait_s)
+        began = now()
+        await _wait(lambda: began + min(sigterm_s, limits.grace_s))
+        obeyed = sigterm_s <= limits.grace_s
+        survivors = [] if obeyed else await self.after_sigkill(limits)
         self.is_gone = not survivors
         for rank in () if survivors else self.numbers:
             self.exit(rank, -signal.SIGTERM if obeyed else -signal.SIGKILL)
@@ -163,7 +184,7 @@ class FakeRanks(_Processes):
         state = hangs.RUNNING if not ended else hangs.FAILED if ended.code else hangs.EXITED
         idle_s, place = (
             now() - self._waiting_since.get(rank, self._started_at),
-            f"train.py:{waits:d}",
+            "train.py:1" if waits else self.place,
         )
         error = ended.error if ended else ""
         return hangs.RankView(

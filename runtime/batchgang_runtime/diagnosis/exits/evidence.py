@@ -91,7 +91,7 @@ def examine(
 
 
 def _most_telling(tracebacks: Sequence[Traceback]) -> Traceback | None:
-    own = [each for each in tracebacks if not each.aftermath and not _LAUNCHER.search(each.error)]
+    own = [each for each in tracebacks if not each.at_shutdown and not _LAUNCHER.search(each.error)]
     # Under a launcher several workers share the stream, and one's cause has the others' echoes.
     fatal = [each for each in own if each.uncaught]
     if any(_LAUNCHER.search(each.error) for each in tracebacks):

@@ -10,7 +10,7 @@ from batchgang_runtime.model.phrases import shorten
 MESSAGE_LINES = 40
 _HEADER = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_AFTERMATH = ("Exception ignored ", "Error in atexit")
+_AT_SHUTDOWN = ("Exception ignored ", "Error in atexit")
 _TAIL_BYTES = 16 * 1024
 _EXCERPT_BYTES = 48 * 1024
 _KEPT_EXCERPTS = 12  # a launcher's 8 workers, and the launcher
@@ -25,7 +25,7 @@ class Traceback:
     at: float
     lines: list[str]  # with those that it is chained to, and without torch's prefix
     uncaught: bool  # certainly: torch marks with `[rankN]:` only what reaches the top
-    aftermath: bool  # raised while Python was shutting down
+    at_shutdown: bool  # raised while Python was shutting down
 
     @property
     def text(self) -> str:
@@ -91,12 +91,12 @@ def last_traceback(output: bytes, at: float) -> Traceback | None:
     prefixed = bool(re.search(r"\[rank\d+\]: ?" + re.escape(_HEADER), lines[last]))
     limit = min(end + MESSAGE_LINES, len(lines))
     end += 1
-    while end < limit and not (_LOG_LINE.match(lines[end]) or bare[end].startswith(_AFTERMATH)):
+    while end < limit and not (_LOG_LINE.match(lines[end]) or bare[end].startswith(_AT_SHUTDOWN)):
         if prefixed and bare[end] == lines[end]:
             break
         end += 1
     kept = [_HEADER, *(line for line in bare[start + 1 : end] if line.strip())]
-    return Traceback(at, kept, prefixed, start > 0 and bare[start - 1].startswith(_AFTERMATH))
+    return Traceback(at, kept, prefixed, start > 0 and bare[start - 1].startswith(_AT_SHUTDOWN))
 
 
 def error_line(traceback: str) -> str:

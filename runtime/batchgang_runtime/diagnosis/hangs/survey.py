@@ -43,7 +43,7 @@ class Stall:
     stacks: str
     shapes_differ: bool
     all_blocked: bool  # no rank can act on SIGTERM
-    # These stay the same when the same stall comes again at a later step.
+    # These stay the same when the same stall comes again, at any step and from any rank.
     where_they_wait: Hashable
     where_culprits_are: Hashable
 
@@ -86,7 +86,7 @@ def examine(survey: SurveyResult, layout: Layout) -> Stall | None:
         diagnosis.shapes_differ,
         all(map(_is_blocked, survey.views)),
         (diagnosis.kind, waiter.wait.op, waiter.wait.group, waiter.view.place),
-        tuple((rank, views[rank].place if rank in views else "") for rank in culprits),
+        frozenset((views[rank].state, views[rank].place) for rank in culprits if rank in views),
     )
 
 

@@ -1,29 +1,39 @@
 """Ends a family of processes: SIGTERM, a grace period, then SIGKILL."""
 
 import asyncio
+import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from batchgang_runtime.protocol.control import KILL_WAIT_S
 from batchgang_runtime.system.processes.children import Children
 from batchgang_runtime.system.processes.table import Process, Traits, read_traits, send_signal
 
+LEFTOVER_GRACE_S = 2.0  # for processes that have no checkpoint to save
 
-async def stop_family(
-    children: Children,
-    grace_s: float,
-    *,
-    kill_wait_s: float = KILL_WAIT_S,
-    cut_short: Callable[[], bool] = bool,
-) -> list[int]:
+
+@dataclass
+class StopLimits:
+    """How long a stop may take. They can be cut while it is under way."""
+
+    grace_s: float  # from SIGTERM to SIGKILL
+    kill_wait_s: float = KILL_WAIT_S  # from then on, for the processes to go
+
+    def cut(self, grace_s: float | None = None, kill_wait_s: float = math.inf) -> None:
+        self.grace_s = self.grace_s if grace_s is None else min(self.grace_s, grace_s)
+        self.kill_wait_s = min(self.kill_wait_s, kill_wait_s)
+
+
+async def stop_family(children: Children, limits: StopLimits) -> list[int]:
     """Returns the processes that even SIGKILL did not end in time."""
     family = children.family()
-    traits = {each.pid: read_traits(each.pid) for each in family} if grace_s else {}
+    traits = {each.pid: read_traits(each.pid) for each in family} if limits.grace_s else {}
     signalled: set[int] = set()
-    deadline = time.monotonic() + grace_s
+    began = time.monotonic()
     pause_s = 0.005
-    while (family or children.running) and time.monotonic() < deadline and not cut_short():
+    while (family or children.running) and time.monotonic() < began + limits.grace_s:
         for pid in due_for_sigterm(family, traits):
             if pid not in signalled:
                 signalled.add(pid)
@@ -33,8 +43,8 @@ async def stop_family(
         pause_s = min(pause_s * 1.5, 0.1)
         family = children.family()
 
-    deadline = time.monotonic() + kill_wait_s
-    while (family or children.running) and time.monotonic() < deadline:
+    began = time.monotonic()
+    while (family or children.running) and time.monotonic() < began + limits.kill_wait_s:
         for each in family:
             send_signal(each.pid, signal.SIGKILL)
         await asyncio.sleep(0.01)

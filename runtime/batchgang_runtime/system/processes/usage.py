@@ -20,20 +20,20 @@ def read_usage(pids: Collection[int], probe_threads: Collection[int]) -> Usage |
         for pid in pids:
             process = Path(f"/proc/{pid}")
             threads = {each: _stat(each) for each in (process / "task").iterdir()}
-            chores = [
+            housekeeping = [
                 each
                 for each, (name, _) in threads.items()
                 if int(each.name) in probe_threads
                 or (name.startswith(_HOUSEKEEPING) and each.name != process.name)
             ]
-            # The chores go on while we read, so their share is known only between two bounds.
-            before, total, after = _bytes(*chores), _bytes(process), _bytes(*chores)
+            # Those threads go on while we read, so their share is known only between two bounds.
+            before, total, after = _bytes(*housekeeping), _bytes(process), _bytes(*housekeeping)
             least, most = least + total - after, most + total - before
             bulk += total - _bytes(
-                *(each for each in chores if threads[each][0].startswith(_STORE))
+                *(each for each in housekeeping if threads[each][0].startswith(_STORE))
             )
             ticks += sum(map(int, _stat(process)[1][11:15]))
-            ticks -= sum(int(tick) for each in chores for tick in threads[each][1][11:13])
+            ticks -= sum(int(tick) for each in housekeeping for tick in threads[each][1][11:13])
             on_disk |= any(fields[0] == b"D" for _, fields in threads.values())
     except (OSError, ValueError, IndexError):  # also when a thread has just ended: it is alive
         return None
