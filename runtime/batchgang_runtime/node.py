@@ -55,7 +55,8 @@ async def _run(
     if not identity.is_main:
         program.console.tag = child_tag(identity.node)
     elif place:
-        program.reports.add_object(place.bucket, place.report_key(identity.attempt))
+        where = place.bucket, place.report_key(identity.attempt)
+        program.reports.add_object(*where, options.transfer_timeout, program.console.warn)
     if not batch.is_multi_node_job(environ):
         program.console.say("no AWS Batch multi-node variables are set: running as a single node")
 

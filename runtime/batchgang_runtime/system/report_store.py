@@ -14,9 +14,11 @@ from batchgang_runtime.model.report import Report
 from batchgang_runtime.protocol.files import TransferError
 from batchgang_runtime.system.blocking import FILE_SYSTEM_TIMEOUT_S, run_with_timeout
 from batchgang_runtime.system.s3 import S3Worker
-from batchgang_runtime.system.tasks import in_background
+from batchgang_runtime.system.tasks import in_background, now
 
 _STILL_STUCK_S = 2.0
+_LEAST_PATIENCE_S = 60.0  # for the final report, however long S3 has been away by then
+_LONGEST_PAUSE_S = 15.0
 
 
 class ReportStore:
@@ -24,7 +26,7 @@ class ReportStore:
 
     def __init__(self, s3: S3Worker) -> None:
         self._s3 = s3
-        self._copies: list[_Copy] = []
+        self._copies: list[_File | _Object] = []
         self._final: Report | None = None
 
     async def add_file(self, name: str | None) -> None:
@@ -35,13 +37,14 @@ class ReportStore:
             path = await run_with_timeout(partial(prepare_report, name))
         except OSError as error:
             raise _unwritable(name, error) from None
-        self._copies.append(_Copy(_File(path).write, f"the report {path} could not be written"))
+        self._copies.append(_File(path))
 
-    def add_object(self, bucket: str, key: str) -> None:
-        def upload(report: Report) -> Awaitable[None]:
-            return self._s3.put(report.to_json(), bucket, key)
-
-        self._copies.append(_Copy(upload, "the report could not be uploaded"))
+    def add_object(
+        self, bucket: str, key: str, patience_s: float, warn: Callable[[str], None]
+    ) -> None:
+        """Its upload outlasts an outage of `patience_s`."""
+        upload = partial(self._s3.put, bucket=bucket, key=key)
+        self._copies.append(_Object(upload, patience_s, warn))
 
     def save_early(self, report: Report) -> "asyncio.Task[str | None]":
         """For when the node may be killed before its final report."""
@@ -56,44 +59,85 @@ class ReportStore:
         return report
 
     async def _save(self, report: Report) -> str | None:
-        """Returns the error text, or None if every copy was saved."""
+        """Returns the error text, or None if every copy was saved. No copy waits for another."""
         failures = await asyncio.gather(*(copy.save(report) for copy in self._copies))
         return next(filter(None, reversed(failures)), None)
 
 
-class _Copy:
-    """One place for the report. Its writes take turns, and wait for no other place."""
+class _Object:
+    """The report in S3. A newer report takes the place of one that is still being uploaded."""
 
-    def __init__(self, write: Callable[[Report], Awaitable[None]], if_it_fails: str) -> None:
-        self._write = write
-        self._if_it_fails = if_it_fails
+    def __init__(
+        self, put: Callable[[str], Awaitable[None]], patience_s: float, warn: Callable[[str], None]
+    ) -> None:
+        self._put, self._patience_s, self._warn = put, patience_s, warn
+        self._report: Report | None = None
+        self._uploading: asyncio.Task[str | None] | None = None
+        self._asked_at = 0.0
+        self._failing_since: float | None = None
+
+    async def save(self, report: Report) -> str | None:
+        self._asked_at, task = now(), self._uploading
+        if not task or report != self._report or (task.done() and task.result()):
+            if task:
+                task.cancel()
+            task = self._uploading = in_background(self._upload(report, task))
+            self._report = report
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    async def _upload(
+        self, report: Report, earlier: "asyncio.Task[str | None] | None"
+    ) -> str | None:
+        if earlier:
+            await asyncio.wait([earlier])  # until its process has been killed
+        pause_s = 1.0
+        while True:
+            began_at = now()
+            try:
+                await self._put(report.to_json())
+            except TransferError as error:
+                if error.problem.may_pass and self._failing_since is None:
+                    self._failing_since = began_at
+                    self._warn(f"the report will be uploaded again, as {error}")
+                if not error.problem.may_pass or now() >= self._deadline:
+                    return f"the report could not be uploaded: {error}"
+            else:
+                self._failing_since = None
+                return None
+            await asyncio.sleep(min(pause_s, self._deadline - now()))
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    @property
+    def _deadline(self) -> float:
+        """One outage is waited out once, not again for each report."""
+        assert self._failing_since is not None
+        least_s = min(self._patience_s, _LEAST_PATIENCE_S)
+        return max(self._failing_since + self._patience_s, self._asked_at + least_s)
+
+
+class _File:
+    """The report on a file system that may be stuck. Its writes take turns."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._latest: Report
         self._saved: Report | None = None
         self._turn = asyncio.Lock()
+        self._writing = threading.Lock()
 
     async def save(self, report: Report) -> str | None:
         async with self._turn:
             if report != self._saved:
-                self._saved = None
+                self._saved, self._latest = None, report
+                timeout_s = _STILL_STUCK_S if self._writing.locked() else FILE_SYSTEM_TIMEOUT_S
                 try:
-                    await self._write(report)
-                except (OSError, TransferError) as error:
-                    return f"{self._if_it_fails}: {getattr(error, 'strerror', None) or error}"
+                    await run_with_timeout(self._write, timeout_s)
+                except OSError as error:
+                    why = error.strerror or error
+                    return f"the report {self._path} could not be written: {why}"
                 self._saved = report
         return None
-
-
-class _File:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._latest: Report
-        self._writing = threading.Lock()
-
-    async def write(self, report: Report) -> None:
-        self._latest = report
-        still_stuck = self._writing.locked()
-        await run_with_timeout(
-            self._write, _STILL_STUCK_S if still_stuck else FILE_SYSTEM_TIMEOUT_S
-        )
 
     def _write(self) -> None:
         # A write that timed out may yet go through, and must not replace a later one.

@@ -1,9 +1,9 @@
 """Runs one transfer in a short-lived process, so that the supervisor needs no boto3."""
 
+import contextlib
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,39 +23,38 @@ class S3Worker:
     children: Children
     say: Callable[[str], None]  # gets the worker's notices
 
-    async def run(self, timeout_s: float, task: str, *arguments: str) -> Any:
+    async def run(self, timeout_s: float, task: str, *arguments: str, stdin: bytes = b"") -> Any:
         """Returns the result of one of s3_worker.py's tasks. Raises TransferError.
 
         It runs with the container's own variables: a job's --env must not redirect its transfers.
         """
         argv = [sys.executable, S3_WORKER, task, *arguments]
-        code, output = await capture(self.children, argv, _own_variables(), timeout_s, self.say)
+        environ = _own_variables()
+        code, output = await capture(self.children, argv, environ, timeout_s, self.say, stdin)
+        answer = _answer_in(output)  # it holds, however the process ended afterwards
+        if "result" in answer:
+            return answer["result"]
+        if "problem" in answer:
+            raise TransferError(read_record(Problem, answer["problem"]))
         if code is None:
             advice = "If it is only slow, raise --transfer-timeout."
             raise TransferError(
                 Problem(f"it did not finish in {timeout_s:g} s", advice, may_pass=True)
             )
-        if code != 0:
-            raise TransferError(
-                Problem(f"its process {describe_exit(code)}", "See the node's log.")
-            )
-        text = output.partition(ANSWER_MARK)[2].replace("\n", "")  # long lines arrive in pieces
-        try:
-            answer, _ = json.JSONDecoder().raw_decode(text)
-        except ValueError:
-            raise TransferError(
-                Problem("its process gave no answer", "See the node's log.")
-            ) from None
-        if "problem" in answer:
-            raise TransferError(read_record(Problem, answer["problem"]))
-        return answer["result"]
+        ending = describe_exit(code) if code else "gave no answer"
+        raise TransferError(Problem(f"its process {ending}", "See the node's log."))
 
     async def put(self, text: str, bucket: str, key: str) -> None:
-        """Raises OSError or TransferError."""
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            await self.run(_PUT_TIMEOUT_S, "put", file.name, bucket, key)
+        """Needs no disk, which the job may have filled. Raises TransferError."""
+        data = text.encode()
+        await self.run(_PUT_TIMEOUT_S, "put", bucket, key, str(len(data)), stdin=data)
+
+
+def _answer_in(output: str) -> dict[str, Any]:
+    text = output.partition(ANSWER_MARK)[2].replace("\n", "")  # long lines arrive in pieces
+    with contextlib.suppress(ValueError):
+        return dict(json.JSONDecoder().raw_decode(text)[0])
+    return {}
 
 
 def _own_variables() -> dict[str, str]:

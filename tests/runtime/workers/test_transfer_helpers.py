@@ -1,10 +1,12 @@
 """What the node's short-lived processes do in images that are not like ours."""
 
 import asyncio
+import errno
 import os
 import subprocess
 import sys
 import time
+import uuid
 import zipfile
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 from botocore.exceptions import ClientError, NoCredentialsError
 
 from batchgang_runtime.agent import requirements
+from batchgang_runtime.model.output_plan import OutputPlan, Source
 from batchgang_runtime.protocol.files import TransferError
 from batchgang_runtime.system import s3
 from batchgang_runtime.workers.s3.aws import explained
@@ -22,7 +25,7 @@ from batchgang_runtime.workers.s3.snapshot import FileFaultError, Snapshot
 def plain_processes(monkeypatch, tmp_path):
     """The real `capture` needs a process whose children are all its own."""
 
-    async def capture(children, argv, environ, timeout_s, on_errors=None):
+    async def capture(children, argv, environ, timeout_s, on_errors=None, stdin=b""):
         errors = subprocess.PIPE if on_errors else subprocess.STDOUT
         done = subprocess.run(argv, env=environ, stdout=subprocess.PIPE, stderr=errors, text=True)
         return done.returncode, done.stdout
@@ -77,8 +80,9 @@ def test_the_s3_worker_outlasts_an_image_that_prints_and_a_job_that_shadows(tmp_
     Path("tarfile.py").write_text("raise SystemExit('the job has a module of this name')")
     # What `ENV PYTHONPATH=$PYTHONPATH:/site` leaves: the empty entry is the working folder.
     monkeypatch.setenv("PYTHONPATH", f":{tmp_path}/site")
-    work = s3.S3Worker(None, print).run(600, "mirror", "output", "bucket", "jobs/", "ledger")
-    assert asyncio.run(work) == 0
+    plan = OutputPlan((Source(str(tmp_path / "output"), ""),)).to_json()
+    work = s3.S3Worker(None, print).run(600, "mirror", plan, "bucket", "jobs/", "ledger", "0")
+    assert asyncio.run(work) == {"files": 0, "problem": None, "left_behind": [], "absent": []}
 
 
 def refusal(status, code):
@@ -90,9 +94,13 @@ def refusal(status, code):
     ("error", "may_pass", "advice"),
     [
         (refusal(403, "AccessDenied"), False, "the role"),
-        (refusal(400, "ThrottlingException"), True, "route"),
+        (refusal(400, "ThrottlingException"), True, "throttling"),
         (refusal(400, "RequestTimeout"), True, "route"),
-        (refusal(503, "SlowDown"), True, "route"),
+        (refusal(503, "SlowDown"), True, "throttling"),
+        (refusal(500, "InternalError"), True, "AWS's side"),
+        (refusal(412, "PreconditionFailed"), False, "changed"),
+        (refusal(400, "ExpiredToken"), False, "Renew"),
+        (OSError(errno.ENOSPC, "No space left on device"), True, "Make room"),
         (NoCredentialsError(), True, "job role"),
     ],
 )
@@ -119,3 +127,21 @@ def test_a_file_that_is_rewritten_in_place_is_not_read_torn(rewritten):
         Path("model").write_bytes(rewritten)
         with pytest.raises(FileFaultError, match="rewritten"):
             snapshot.read(4)
+
+
+def test_a_long_report_reaches_s3_with_no_disk(aws):
+    key, bucket = f"jobs/{uuid.uuid4()}", aws.cluster["bucket"]
+    node = f"""
+import asyncio, resource
+from batchgang_runtime.system.processes.children import Children
+from batchgang_runtime.system.s3 import S3Worker
+
+async def main():
+    await S3Worker(Children(), print).put("é" * 500_000, {bucket!r}, {key!r})
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+asyncio.run(main())
+"""
+    subprocess.run([sys.executable, "-B", "-c", node], check=True, capture_output=True, timeout=120)
+    stored = aws.client("s3").get_object(Bucket=bucket, Key=key)["Body"].read()
+    assert stored.decode() == "é" * 500_000

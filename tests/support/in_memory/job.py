@@ -223,7 +223,8 @@ class Node:
         if self._identity.is_main:
             await self.program.reports.add_file(self.job.options.report)
             if self.job.place:
-                self.program.reports.add_object("bucket", "report.json")
+                patience_s, warn = self.job.options.transfer_timeout, self.console.warn
+                self.program.reports.add_object("bucket", "report.json", patience_s, warn)
         return await take_part(self.job, self._identity, self.program, FakeMachine(self))
 
     def _end(self, code):

@@ -1,8 +1,11 @@
 """Runs a short-lived helper under a deadline."""
 
 import asyncio
+import contextlib
+import os
 import signal
-from collections.abc import Callable, Mapping, Sequence
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from batchgang_runtime.system.output.relay import Relay
 from batchgang_runtime.system.processes.children import Children
@@ -17,6 +20,7 @@ async def capture(
     environ: Mapping[str, str],
     timeout_s: float,
     on_errors: Callable[[str], None] | None = None,
+    stdin: bytes = b"",
 ) -> tuple[int | None, str]:
     """Returns the exit code, None if it ran out of time, and its output.
 
@@ -24,9 +28,12 @@ async def capture(
     """
     output = bytearray()
     exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+    feeding = contextlib.ExitStack()
     try:
-        child = children.spawn(argv, environ, exited.set_result, helper=True)
+        pipe = feeding.enter_context(_fed_with(stdin)) if stdin else subprocess.DEVNULL
+        child = children.spawn(argv, environ, exited.set_result, helper=True, stdin=pipe)
     except OSError as error:
+        feeding.close()
         return 126, str(error)
 
     def keep(lines: bytes) -> None:
@@ -43,4 +50,32 @@ async def capture(
             send_signal(-child.pid, signal.SIGKILL)
         for relay in relays:
             relay.close()
+        feeding.close()
     return exited.result() if exited.done() else None, output.decode(errors="replace")
+
+
+@contextlib.contextmanager
+def _fed_with(data: bytes) -> Iterator[int]:
+    """Yields a pipe from which `data` can be read. A slow reader never blocks the loop."""
+    loop, left = asyncio.get_running_loop(), memoryview(data)
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+
+    def write() -> None:
+        nonlocal left
+        with contextlib.suppress(BlockingIOError):
+            left = left[os.write(writing, left) :]
+        if not left:
+            close()
+
+    def close() -> None:
+        loop.remove_writer(writing)
+        os.close(writing)
+
+    loop.add_writer(writing, write)
+    try:
+        yield reading
+    finally:
+        if left:
+            close()
+        os.close(reading)
