@@ -62,6 +62,7 @@ def test_two_containers_pass_the_check_and_train(store, network, gang, cpu_image
 def test_it_holds_the_pinned_versions_and_the_users_extras(store, cpu_image):
     torch, boto3, _ = store.versions(cpu_image, "torch", "boto3", "iniconfig")
     assert (torch, boto3) == (f"{PINS['torch']}+cpu", PINS["boto3"])
+    assert store.versions(cpu_image, "awscrt") == [PINS["awscrt"]]
     greeting = store.output(cpu_image, "sh", "-ec", "tree --version >/dev/null; hello")
     assert greeting == "Hello, world!"
 

@@ -3,12 +3,12 @@
 Importing this fails if awscrt is missing or too old.
 """
 
-import contextlib
 import errno
 import io
 import os
 import re
 import threading
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
@@ -34,6 +34,12 @@ _SMALL_BYTES = _MIB  # a larger download reserves a whole part's memory, and goe
 _CLOSE_S = 3.0
 _SIGNED_FOR = re.compile(r"Credential=\S+/\d+/([^/]+)/s3/aws4_request")
 _CHECKSUM = s3.S3ChecksumConfig(s3.S3ChecksumAlgorithm.CRC32, s3.S3ChecksumLocation.HEADER)
+# Answers of which awscrt keeps only a name.
+_ANSWERS = {
+    "AWS_ERROR_S3_SLOW_DOWN": (503, "SlowDown", "Please reduce your request rate."),
+    "AWS_ERROR_S3_INTERNAL_ERROR": (500, "InternalError", ""),
+    "AWS_ERROR_S3_OBJECT_MODIFIED": (412, "PreconditionFailed", ""),
+}
 
 
 class Address(NamedTuple):
@@ -207,8 +213,8 @@ class _Stream:
 def _trust(session: Any) -> Any:
     """The authorities that boto3 trusts. An image may have no list of its own."""
     named = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-    bundle, options = get_cert_path(named or True), crt_io.TlsContextOptions()
-    where = (bundle, None) if os.path.isdir(bundle) else (None, bundle)  # noqa: PTH112
+    bundle, options = str(named or get_cert_path(True)), crt_io.TlsContextOptions()
+    where = (bundle, None) if Path(bundle).is_dir() else (None, bundle)
     options.override_default_trust_store_from_path(*where)
     return crt_io.ClientTlsContext(options).new_connection_options()
 
@@ -219,16 +225,8 @@ def _translated(error: Exception) -> Exception:
         status: Any = error.status_code
         return ResponseError(status, said.get("Code", str(status)), said.get("Message", ""))
     name = getattr(error, "name", "")
-    with contextlib.suppress(KeyError):
+    if name in _ANSWERS:
         return ResponseError(*_ANSWERS[name])
     if name == "AWS_ERROR_NO_SPACE":
         return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return error
-
-
-# Answers of which awscrt keeps only a name.
-_ANSWERS = {
-    "AWS_ERROR_S3_SLOW_DOWN": (503, "SlowDown", "Please reduce your request rate."),
-    "AWS_ERROR_S3_INTERNAL_ERROR": (500, "InternalError", ""),
-    "AWS_ERROR_S3_OBJECT_MODIFIED": (412, "PreconditionFailed", ""),
-}
