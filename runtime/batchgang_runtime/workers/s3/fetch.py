@@ -8,6 +8,7 @@ from pathlib import Path
 from batchgang_runtime.model.job_file import FEATURES, JobFile, JobPlace
 from batchgang_runtime.protocol.files import Problem, TransferError
 from batchgang_runtime.workers.s3.aws import Progress, client, explained
+from batchgang_runtime.workers.s3.store import Listed, Store
 from batchgang_runtime.workers.s3.unpack import unpack
 
 _POLL_S = 5.0
@@ -28,15 +29,18 @@ def fetch_job(url: str, folder: str) -> dict[str, object]:
         raise TransferError(Problem(f"{url}job.json cannot be used: {why}", advice)) from None
     secrets = {name: _secret(name, secret_id) for name, secret_id in job.secrets.items()}
     if job.code_key:
-        where = {"Bucket": place.bucket, "Key": job.code_key}
         with (
             explained(f"downloading s3://{place.bucket}/{job.code_key}", _S3_ADVICE),
-            tempfile.TemporaryFile(dir=Path(folder).parent) as archive,
+            tempfile.NamedTemporaryFile(dir=Path(folder).parent) as archive,
         ):
-            progress = Progress("downloading the code", s3.head_object(**where)["ContentLength"])
-            s3.download_fileobj(**where, Fileobj=archive, Callback=progress)
-            archive.seek(0)
-            unpack(archive, Path(folder))
+            facts = s3.head_object(Bucket=place.bucket, Key=job.code_key)
+            code = Listed(job.code_key, facts["ContentLength"], facts["ETag"].strip('"'))
+            progress = Progress("downloading the code", code.size)
+            store = Store(place.bucket, advice_if_refused=_S3_ADVICE)
+            for _, error in store.download([(code, archive.name)], progress):
+                if error:
+                    raise error
+            unpack(archive.file, Path(folder))
     return {"job": job.to_json(), "secrets": secrets}
 
 

@@ -36,8 +36,10 @@ C = TypeVar("C", bound=Change)
 class Store:
     """A patient one retries each request for about half a minute, or longer."""
 
-    def __init__(self, bucket: str, *, patient: bool = True) -> None:
-        self._bucket, self._patient = bucket, patient
+    def __init__(
+        self, bucket: str, *, patient: bool = True, advice_if_refused: str = _ADVICE
+    ) -> None:
+        self._bucket, self._patient, self._advice = bucket, patient, advice_if_refused
         self._session = new_session()
 
     @cached_property
@@ -46,7 +48,7 @@ class Store:
 
     def list(self, prefix: str) -> Iterator[Listed]:
         """Every object whose key starts with `prefix`, in order of key. Raises TransferError."""
-        with explained(f"listing s3://{self._bucket}/{prefix}", _ADVICE):
+        with explained(f"listing s3://{self._bucket}/{prefix}", self._advice):
             pages = self._s3.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self._bucket, Prefix=prefix):
                 for each in page.get("Contents", ()):
@@ -67,7 +69,7 @@ class Store:
 
         for (listed, _), error in self._run(files, start):
             doing = f"downloading s3://{self._bucket}/{listed.key}"
-            yield listed, explain(error, doing, _ADVICE) if error else None
+            yield listed, explain(error, doing, self._advice) if error else None
 
     def apply(
         self, changes: Sequence[C], progress: OnBytes, deadline: float = math.inf
