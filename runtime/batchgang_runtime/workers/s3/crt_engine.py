@@ -4,6 +4,7 @@ Importing this fails if awscrt is missing or too old.
 """
 
 import errno
+import functools
 import io
 import os
 import re
@@ -132,15 +133,21 @@ class CrtEngine:
     def put(self, key: str, body: Body, progress: OnBytes, done: Done) -> None:
         request = self._request("PUT", key, ("Content-Length", str(body.size)))
         stream = request.body_stream = _Stream(body)
-        part = part_bytes(body.size)
+        part, is_small = part_bytes(body.size), body.size <= _SMALL_BYTES
+
+        def end(error: Exception | None) -> None:
+            if is_small and not error:  # each further call from awscrt would wait for the GIL
+                progress(body.size)
+            done(stream.fault or error)
+
         self._start(
-            lambda error: done(stream.fault or error),
+            end,
             type=s3.S3RequestType.PUT_OBJECT,
             request=request,
             part_size=part,
             multipart_upload_threshold=part,
             checksum_config=_CHECKSUM,
-            on_progress=progress,
+            on_progress=None if is_small else progress,
         )
 
     def delete(self, key: str, done: Done) -> None:
@@ -182,16 +189,20 @@ class _Credentials:
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        self._latest = source.get_frozen_credentials()
+        self._latest = _converted(source.get_frozen_credentials())
         self.fault: Exception | None = None  # why they could not be renewed
 
     def __call__(self) -> Any:
         try:
-            self._latest, self.fault = self._source.get_frozen_credentials(), None
+            self._latest, self.fault = _converted(self._source.get_frozen_credentials()), None
         except Exception as error:  # awscrt would print a traceback
             self.fault = error
-        latest = self._latest
-        return auth.AwsCredentials(latest.access_key, latest.secret_key, latest.token or None)
+        return self._latest
+
+
+@functools.lru_cache(maxsize=1)
+def _converted(frozen: Any) -> Any:
+    return auth.AwsCredentials(frozen.access_key, frozen.secret_key, frozen.token or None)
 
 
 class _Stream:
