@@ -41,7 +41,8 @@ def serving(weed: str, folder: Path) -> Iterator[Any]:
     ]
     _point_at(f"http://127.0.0.1:{ports['s3.port']}")
     with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(argv, cwd=folder, stdout=log, stderr=log)
+        environ = {**os.environ, "TMPDIR": str(folder)}  # where it keeps more logs
+        server = subprocess.Popen(argv, cwd=folder, env=environ, stdout=log, stderr=log)
     try:
         yield _client_once_ready(server, folder / "log")
     finally:

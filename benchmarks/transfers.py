@@ -47,7 +47,9 @@ Pairs = list[tuple[Run, Run]]  # ours, and s5cmd's
 def measure(*argv: object) -> tuple[Run, str]:
     began = time.perf_counter()
     with subprocess.Popen(list(map(str, argv)), stdout=subprocess.PIPE, text=True) as process:
-        (limit := threading.Timer(LIMIT_S, process.kill)).start()
+        limit = threading.Timer(LIMIT_S, process.kill)
+        limit.daemon = True  # or Ctrl-C would wait for it
+        limit.start()
         assert process.stdout
         output = process.stdout.read()
         _, status, used = os.wait4(process.pid, 0)
