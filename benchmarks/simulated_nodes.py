@@ -7,7 +7,7 @@ from dataclasses import replace
 from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.protocol import control
 from batchgang_runtime.protocol.control import Exited, Hello
-from batchgang_runtime.protocol.files import Prepared
+from batchgang_runtime.protocol.files import CompareFiles, FilesSeen, Prepared, Stage, Staged
 from batchgang_runtime.system.network.dialer import dial
 from batchgang_runtime.system.network.interfaces import LOOPBACK
 from batchgang_runtime.system.network.link import Link
@@ -36,6 +36,10 @@ class SimulatedNode:
         link.send(Prepared())
         while not self.finished_at:
             match (await link.receive()).message:
+                case Stage():
+                    link.send(Staged())
+                case CompareFiles():
+                    link.send(FilesSeen())
                 case control.Start():
                     self.started_at = time.monotonic()
                 case control.Stop():

@@ -18,10 +18,12 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from batchgang_runtime.model.data_sets import StageOrder
 from batchgang_runtime.model.output_plan import OutputPlan, Source
 from batchgang_runtime.protocol.files import ANSWER_MARK
 from batchgang_runtime.system.scripts import S3_WORKER
@@ -32,7 +34,14 @@ KIB, MIB = 2**10, 2**20
 LARGE_TARGET, SMALL_TARGET = 1.1, 1.5
 MOST_MIB = 300
 FLAT = 1.25  # the most that four times the bytes may add to the memory
+WARM_TARGET = 1.25
 LIMIT_S = 1800
+LIST_ONLY = """
+import os, sys
+from batchgang_runtime.workers.s3.store import Store
+list(Store(sys.argv[1]).list(sys.argv[2]))
+os._exit(0)  # as the worker does
+"""
 
 
 class Run(NamedTuple):
@@ -76,7 +85,24 @@ def our_upload(folder: Path, prefix: str) -> Run:
 
 
 def our_download(prefix: str, folder: Path) -> Run:
-    return worker(Path(__file__).parent / "jobs/fetch_prefix.py", BUCKET, prefix, folder)
+    """What --data does on a node. The host is warm until `cache_of(folder)` is removed."""
+    order = StageOrder(
+        f"{folder}=s3://{BUCKET}/{prefix}",
+        job="benchmark",
+        cache=str(cache_of(folder)),
+        cache_is_shared=False,
+        is_a_copy=True,
+        record="",
+        folder_is_shared=False,
+        timeout_s=LIMIT_S,
+    )
+    return worker(S3_WORKER, "stage", json.dumps(asdict(order)))
+
+
+def cache_of(folder: Path) -> Path:
+    sets = folder.with_name("sets")
+    sets.mkdir(exist_ok=True)
+    return sets / folder.name
 
 
 def s5cmd(*words: object) -> Run:
@@ -107,6 +133,7 @@ def round_trip(folder: Path, ours: bool) -> tuple[Run, Run]:
             if not filecmp.cmp(each, back / each.name, shallow=False):
                 raise SystemExit(f"{each.path} came back changed")
     shutil.rmtree(back)
+    shutil.rmtree(cache_of(back), ignore_errors=True)
     return up, down
 
 
@@ -168,8 +195,22 @@ def memory(work: Path, options: argparse.Namespace) -> dict[str, bool]:
     }
 
 
+def warm(work: Path, options: argparse.Namespace) -> dict[str, bool]:
+    """Staging a set that the host has, against a process that only lists it."""
+    prefix, back = "warm/", work / "back"
+    our_upload(make_files(work / "files", options.small_files, 16 * KIB), prefix)
+    our_download(prefix, back)
+    pairs = []
+    for _ in range(options.rounds):
+        shutil.rmtree(back)  # each job has a new working folder
+        listing = measure(sys.executable, "-c", LIST_ONLY, BUCKET, prefix)[0]
+        pairs.append((our_download(prefix, back), listing))
+    ratio = show(f"{options.small_files:,} files, warm", pairs)
+    return {f"a warm host: at most {WARM_TARGET}x the listing": ratio <= WARM_TARGET}
+
+
 # Each part gets an empty folder and a running server, and returns its targets.
-PARTS = {"speed": speed, "memory": memory}
+PARTS = {"speed": speed, "memory": memory, "warm": warm}
 
 
 def main() -> int:
