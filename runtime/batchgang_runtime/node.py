@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -33,9 +33,15 @@ from batchgang_runtime.system.network.dialer import UnreachableError, dial
 from batchgang_runtime.system.program import Program, run_program
 
 
-def run_node(argv: Sequence[str], environ: Mapping[str, str], *, has_caller: bool = False) -> int:
+def run_node(
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    has_caller: bool = False,
+    on_report: Callable[[Report], None] | None = None,
+) -> int:
     """Returns the exit code. A caller gets a report from every node, not only the main one."""
-    return run_program(partial(_run, argv, environ, has_caller), environ)
+    return run_program(partial(_run, argv, environ, has_caller), environ, on_report)
 
 
 async def _run(

@@ -10,6 +10,11 @@ import gc
 import json
 import os
 import sys
+from functools import partial
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from batchgang_runtime.model.report import Report
 
 JOB_VARIABLE_PREFIX = "BATCHGANG_JOB_ENV_"
 
@@ -27,31 +32,13 @@ def main() -> int:
 
     gc.freeze()
     gc.enable()
-    _send_reports_to(reports_fd)
-    return run_node(sys.argv[1:], {**os.environ, **added})
+    return run_node(sys.argv[1:], {**os.environ, **added}, on_report=partial(_send, reports_fd))
 
 
-def _send_reports_to(fd: int) -> None:
-    import asyncio
-
-    from batchgang_runtime.model.report import Report
-    from batchgang_runtime.system import program, report_store
-
-    def send(report: Report) -> None:
-        # The write ends when `local` reads, which it always does, or dies.
-        with contextlib.suppress(OSError), open(fd, "w", encoding="ascii", closefd=False) as pipe:
-            print(json.dumps(report.to_json()), file=pipe)
-
-    class SendingStore(report_store.ReportStore):
-        def save_early(self, report: Report) -> "asyncio.Task[str | None]":
-            send(report)
-            return super().save_early(report)
-
-        async def save_final(self, report: Report) -> Report:
-            send(report)
-            return await super().save_final(report)
-
-    program.ReportStore = SendingStore  # type: ignore[attr-defined]
+def _send(fd: int, report: "Report") -> None:
+    # The write ends when `local` reads, which it always does, or dies.
+    with contextlib.suppress(OSError), open(fd, "w", encoding="ascii", closefd=False) as pipe:
+        print(json.dumps(report.to_json()), file=pipe)
 
 
 if __name__ == "__main__":

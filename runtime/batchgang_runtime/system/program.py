@@ -38,10 +38,12 @@ class Program:
 Work = Callable[[Program], Awaitable[Report]]
 
 
-def run_program(work: Work, environ: Mapping[str, str]) -> int:
+def run_program(
+    work: Work, environ: Mapping[str, str], on_report: Callable[[Report], None] | None = None
+) -> int:
     """Returns the exit code."""
     open_standard_streams()
-    return asyncio.run(_run(work, environ))
+    return asyncio.run(_run(work, environ, on_report))
 
 
 async def report_of(work: Awaitable[Report], console: Console) -> Report:
@@ -60,14 +62,16 @@ async def report_of(work: Awaitable[Report], console: Console) -> Report:
         return Report(failed(Cause.INTERNAL_ERROR, summary, "Please report this.", evidence))
 
 
-async def _run(work: Work, environ: Mapping[str, str]) -> int:
+async def _run(
+    work: Work, environ: Mapping[str, str], on_report: Callable[[Report], None] | None
+) -> int:
     console, signals = Console(environ), Signals()
     signals.install()
     signals.listen(lambda _: console.hurry())
     signals.on_stacks_wanted = lambda: console.say("there are no stacks to show yet")
     children = Children()
     s3 = S3Worker(children, console.say)
-    program = Program(console, signals, children, Network(), s3, ReportStore(s3))
+    program = Program(console, signals, children, Network(), s3, ReportStore(s3, on_report))
     try:
         report = await report_of(_unless_a_callback_fails(work(program)), console)
         await stop_family(children, StopLimits(0))

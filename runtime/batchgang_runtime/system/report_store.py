@@ -17,6 +17,7 @@ from batchgang_runtime.system.s3 import S3Worker
 from batchgang_runtime.system.tasks import in_background, now
 
 _STILL_STUCK_S = 2.0
+_ROOM_FOR_A_REPORT = 4096
 _LEAST_PATIENCE_S = 60.0  # for the final report, however long S3 has been away by then
 _LONGEST_PAUSE_S = 15.0
 
@@ -24,8 +25,9 @@ _LONGEST_PAUSE_S = 15.0
 class ReportStore:
     """A report may be saved several times as a job ends. The last one always stays."""
 
-    def __init__(self, s3: S3Worker) -> None:
+    def __init__(self, s3: S3Worker, on_report: Callable[[Report], None] | None = None) -> None:
         self._s3 = s3
+        self._on_report = on_report
         self._copies: list[_File | _Object] = []
         self._final: Report | None = None
 
@@ -60,6 +62,8 @@ class ReportStore:
 
     async def _save(self, report: Report) -> str | None:
         """Returns the error text, or None if every copy was saved. No copy waits for another."""
+        if self._on_report:
+            self._on_report(report)
         failures = await asyncio.gather(*(copy.save(report) for copy in self._copies))
         return next(filter(None, reversed(failures)), None)
 
@@ -156,8 +160,10 @@ def prepare_report(name: str) -> str:
             raise ConfigError(f"--report is {name!r}, which is not a regular file", "Name a file.")
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = _draft_of(path)
-        draft.touch()
-        draft.unlink()
+        try:
+            draft.write_bytes(bytes(_ROOM_FOR_A_REPORT))  # an empty file fits on a full disk
+        finally:
+            draft.unlink(missing_ok=True)
         path.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(name, error) from None

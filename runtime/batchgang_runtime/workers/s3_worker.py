@@ -4,6 +4,7 @@ It prints its answer as JSON on standard output, and notices on standard error.
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -28,10 +29,12 @@ def main(task: str, *arguments: str) -> None:
         answer = {"result": tasks[task](*arguments)}
     except TransferError as error:
         answer = {"problem": asdict(error.problem)}
-    print(ANSWER_MARK + json.dumps(answer))
+    print(ANSWER_MARK + json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
     sys.path[:] = [each for each in sys.path if each != str(Path(__file__).resolve().parent)]
     sys.path.append(str(Path(__file__).parents[2]))
     main(*sys.argv[1:])
+    sys.stderr.flush()
+    os._exit(0)  # a transfer's thread may be stuck, and the node waits for this process
