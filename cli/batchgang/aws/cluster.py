@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 import boto3
@@ -46,7 +46,8 @@ class FleetInfo:
     subnet: str
     reservation: str | None = None
     # The first release described none of these.
-    features: Sequence[str] | str = ()  # of its image: some of FEATURES, or UNKNOWN_FEATURES
+    # Its image's: some of FEATURES, or UNKNOWN_FEATURES. From JSON it is a list, which has no hash.
+    features: Sequence[str] | str = field(default=(), hash=False)
     disk_bytes: int | None = None
     has_nvme: bool = False
 

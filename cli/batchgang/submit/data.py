@@ -17,7 +17,7 @@ from batchgang.notices import Notices
 from batchgang.submit.folder import Listing
 from batchgang.submit.ignore import OWN_FILE
 from batchgang_infra.model.schema import S3_PREFIX
-from batchgang_runtime.model.data_sets import DataSet
+from batchgang_runtime.model.data_sets import DataSet, folders_of
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, size
 
@@ -27,19 +27,23 @@ _NEARLY_FULL = 0.85
 
 
 def make_room(listing: Listing, sets: Sequence[DataSet]) -> Listing:
-    """Drops the empty folders where data goes, as ignore rules leave them. Refuses all else."""
+    """Refuses a file or link where a --data folder must be. Files inside it stay beside the data.
+
+    Drops the empty folders there, as ignore rules leave them.
+    """
     modes = {entry.name: entry.mode for entry in listing.entries}
     modes |= dict.fromkeys(listing.links, stat.S_IFLNK)
     for each in sets:
         for name, mode in modes.items():
-            meets = _is_within(name, each.folder) or _is_within(each.folder, name)
-            if meets and not stat.S_ISDIR(mode):
-                in_the_way = min(name, each.folder, key=len)
+            if _is_within(each.folder, name) and not stat.S_ISDIR(mode):
                 raise ConfigError(
                     f"--data would fill {each.folder}, but the upload already holds {name!r}",
-                    f"Name another folder, or add the line /{in_the_way} to {OWN_FILE}.",
+                    f"Name another folder, or add the line /{name} to {OWN_FILE}.",
                 )
-    kept = [e for e in listing.entries if not any(_is_within(e.name, s.folder) for s in sets)]
+    used = folders_of([name for name, mode in modes.items() if not stat.S_ISDIR(mode)])
+    empty = {name for name, mode in modes.items() if stat.S_ISDIR(mode)} - set(used)
+    dropped = {name for name in empty if any(_is_within(name, each.folder) for each in sets)}
+    kept = [entry for entry in listing.entries if entry.name not in dropped]
     return replace(listing, entries=kept)
 
 

@@ -65,5 +65,9 @@ def link_to_checkpoints(own: Path, folder: Path, *, is_a_copy: bool) -> None:
     replace_with_link(own, folder)
 
 
+def is_another_folder(own: Path, folder: Path) -> bool:
+    return own.is_dir() and os.path.realpath(own) != os.path.realpath(folder)
+
+
 def _shown(own: Path) -> str:
     return os.path.relpath(own)

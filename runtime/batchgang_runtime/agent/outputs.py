@@ -5,9 +5,11 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from batchgang_runtime.agent.checkpoint_folder import is_another_folder
 from batchgang_runtime.diagnosis.left_behind import describe_left_behind
 from batchgang_runtime.model.kinds_of_files import CACHE_VARIABLES
 from batchgang_runtime.model.node_job import NodeJob
@@ -41,6 +43,7 @@ class Outputs:
         self._workspace = workspace  # a job may empty or fill the temporary folder
         self._program = program
         self._ranks_have_started = False
+        self._link_is_replaced = False
         self._warned_of: set[str] = set()
 
     async def take_baseline(self) -> None:
@@ -56,6 +59,7 @@ class Outputs:
     async def keep_mirroring(self) -> None:
         while True:
             await asyncio.sleep(self._job.options.upload_interval)
+            await self._look_at_checkpoint_link()
             _, uploaded = await self._mirror(self._plan(at_the_end=False), last_round_s=0)
             if uploaded.problem:
                 why = uploaded.problem.summary
@@ -63,10 +67,11 @@ class Outputs:
             self._warn_in_time([*uploaded.left_behind, *await self._would_stay_behind()])
 
     async def upload_the_rest(self) -> Uploaded:
-        named, hello = self._job.options.output, self._job.hello
+        named = self._job.options.output
+        await self._look_at_checkpoint_link()
         absent = await self._absent(named)
-        # If the main node has none of them, they may be misspelled. That must lose no work.
-        by_default = not named or (len(absent) == len(named) and hello.node == hello.main_node)
+        # If this node has none of them, they may be misspelled. That must lose no work.
+        by_default = len(absent) == len(named)
         plan = self._plan(at_the_end=True, with_working_folder=by_default)
         files, uploaded = await self._mirror(plan, self._job.options.transfer_timeout)
         if uploaded.problem:
@@ -104,7 +109,22 @@ class Outputs:
         hello, environ = self._job.hello, self._job.environ
         shared = environ.get(SHARED_DIR)
         is_shared = bool(shared and Path(environ[CHECKPOINT_DIR]).is_relative_to(shared))
-        return hello.node == hello.main_node or not is_shared
+        return hello.node == hello.main_node or not is_shared or self._link_is_replaced
+
+    async def _look_at_checkpoint_link(self) -> None:
+        """`rm -rf DIR; mkdir DIR` leaves a plain folder, of which this node has the only copy."""
+        name = self._job.options.checkpoints
+        if not name or self._link_is_replaced:
+            return
+        own, folder = self._folder / name, self._job.environ[CHECKPOINT_DIR]
+        with contextlib.suppress(OSError):
+            if await run_with_timeout(partial(is_another_folder, own, Path(folder))):
+                self._link_is_replaced = True
+                self._program.console.warn(
+                    f"the job replaced {name}, so what it saves there no longer reaches {folder}. "
+                    "It comes back with the outputs, but no retry or --resume will find it. "
+                    f"Delete what is in {name}, and not the folder itself"
+                )
 
     async def _absent(self, paths: Sequence[str]) -> tuple[str, ...]:
         with contextlib.suppress(OSError):

@@ -127,7 +127,7 @@ def test_an_endless_listing_ends_at_the_deadline_or_the_disks_size(deadline, mos
     assert "more than" in describe_set(DataSet("d", "b", "a"), found)
 
 
-def test_a_folder_that_the_upload_holds_is_refused_unless_it_is_empty(tmp_path):
+def test_the_uploads_files_stay_beside_the_data_unless_one_is_where_its_folder_goes(tmp_path):
     for name in ("empty/inner", "full"):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "full/a").touch()
@@ -139,7 +139,8 @@ def test_a_folder_that_the_upload_holds_is_refused_unless_it_is_empty(tmp_path):
 
     assert names_beside("empty") == ["full", "full/a"]
     assert names_beside("full/new") == names_beside("ful") == [e.name for e in listing.entries]
-    for folder, line in [("full", "full"), ("full/a/b", "full/a"), ("link/a", "link")]:
+    assert names_beside("full") == names_beside("ful")
+    for folder, line in [("link", "link"), ("full/a/b", "full/a"), ("link/a", "link")]:
         with pytest.raises(ConfigError, match="already holds") as refusal:
             names_beside(folder)
         assert f"add the line /{line} to" in refusal.value.advice

@@ -127,13 +127,24 @@ def test_named_outputs_are_mirrored_and_replace_the_working_folder(in_memory):
 def test_a_misspelled_output_loses_no_work(in_memory):
     job = in_memory(2, submitted=True, output=("otu",)).start().until_training()
     assert job.finish() == [0, 0]
-    assert [bool(node.s3.plans[-1].working_folder) for node in job.nodes] == [True, False]
+    assert [bool(node.s3.plans[-1].working_folder) for node in job.nodes] == [True, True]
 
 
 def with_shared(in_memory, tmp_path, nodes=1, **settings):
     places = {"BATCHGANG_SHARED_DIR": "efs", "BATCHGANG_SCRATCH_DIR": "disk"}
     env = {name: str(tmp_path / leaf) for name, leaf in places.items()}
     return in_memory(nodes, submitted=True, env=env, **settings)
+
+
+def test_each_node_uploads_a_checkpoint_folder_that_the_script_replaced(in_memory, tmp_path):
+    job = with_shared(in_memory, tmp_path, 2, checkpoints="out").start().until_training()
+    Path("out").unlink()
+    Path("out").mkdir()
+    job.advance(40)
+    assert "no retry or --resume will find it" in job.nodes[1].output
+    assert job.finish() == [0, 0]
+    assert [names(node.s3.plans[-1]) for node in job.nodes] == [["", "out"]] * 2
+    assert job.nodes[1].output.count("the job replaced out") == 1
 
 
 def test_shared_checkpoints_are_uploaded_by_the_main_node_alone_and_at_the_end(in_memory, tmp_path):

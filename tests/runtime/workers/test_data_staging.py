@@ -133,6 +133,14 @@ def test_what_a_job_did_to_its_folder_does_not_reach_the_next(bucket):
     assert held("first") == {"a": b"ONE", "tokens": b"mine"}
 
 
+def test_a_file_that_a_job_moved_and_kept_is_out_of_the_next_jobs_reach():
+    stage("first")
+    Path("first/a").rename("best.pt")
+    assert stage() == WHOLE
+    Path("d/a").write_bytes(b"ONE")
+    assert Path("best.pt").read_bytes() == b"one"
+
+
 def test_jobs_that_run_at_once_do_not_see_each_others_changes(bucket):
     stage("first")
     bucket.objects["set/sub/b"] = b"TWO"

@@ -127,7 +127,7 @@ class _Stage:
             folder.clear(self._record)  # what a killed job or an earlier round left
         if not order.is_a_copy:
             folder.refuse_clashes(files)
-        lacking = cache.keep_only(files)
+        lacking = cache.keep_only(files, is_in_use=order.cache_is_shared)
         # A write through a link would reach whoever else has one.
         must_copy = order.cache_is_shared or not self._can_link()
         self._make_room(bytes_on_disk(lacking), bytes_on_disk(files) if must_copy else 0)

@@ -64,16 +64,20 @@ class CachedSet:
     def path_of(self, file: DataFile) -> str:
         return f"{self._text}/{file.digest}"
 
-    def keep_only(self, files: Sequence[DataFile]) -> list[DataFile]:
-        """Removes whatever is not an intact copy of one of `files`. Returns those it lacks."""
+    def keep_only(self, files: Sequence[DataFile], *, is_in_use: bool) -> list[DataFile]:
+        """Removes whatever is not an intact copy of one of `files`. Returns those it lacks.
+
+        In an idle set, a second link is a file that an earlier job moved or kept. It is the
+        user's now, and the next job must not write to it.
+        """
         self.folder.mkdir(exist_ok=True)
         os.utime(self.folder)  # the set that was used longest ago is the first to make room
         lacking = {each.digest: each for each in files}
         with os.scandir(self.folder) as entries:
             for entry in entries:
                 file, facts = lacking.get(entry.name), entry.stat(follow_symlinks=False)
-                is_readable = facts.st_mode & 0o400
-                if file and is_readable and is_intact(facts, file.listed.size, file.stamp):
+                is_usable = facts.st_mode & 0o400 and (is_in_use or facts.st_nlink == 1)
+                if file and is_usable and is_intact(facts, file.listed.size, file.stamp):
                     del lacking[entry.name]
                 elif entry.name != _LINKED_AT:
                     os.unlink(entry.path)  # never rewritten, as a running job may have a link

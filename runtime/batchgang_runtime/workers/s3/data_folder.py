@@ -151,7 +151,8 @@ class DataFolder:
                 moved += 1
         if moved:
             changed = f"{count(moved, 'file')} of {self.name}"
-            notice(f"warning: the job changed {changed}; its version is now in {changed_go_to}")
+            where = Path.cwd() / str(changed_go_to)  # under --isolate, in the node's copy
+            notice(f"warning: the job changed {changed}; its version is now in {where}")
         if reachable:
             (self.path / _DRAFT).unlink(missing_ok=True)
         inner = [f"{self.name}/{each}" for each in reversed(folders) if each in reachable]
