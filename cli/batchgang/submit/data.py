@@ -31,19 +31,21 @@ def make_room(listing: Listing, sets: Sequence[DataSet]) -> Listing:
 
     Drops the empty folders there, as ignore rules leave them.
     """
-    modes = {entry.name: entry.mode for entry in listing.entries}
-    modes |= dict.fromkeys(listing.links, stat.S_IFLNK)
+    files = [entry.name for entry in listing.entries if not stat.S_ISDIR(entry.mode)]
+    files += listing.links
     for each in sets:
-        for name, mode in modes.items():
-            if _is_within(each.folder, name) and not stat.S_ISDIR(mode):
+        for name in files:
+            if _is_within(each.folder, name):
                 raise ConfigError(
                     f"--data would fill {each.folder}, but the upload already holds {name!r}",
                     f"Name another folder, or add the line /{name} to {OWN_FILE}.",
                 )
-    used = folders_of([name for name, mode in modes.items() if not stat.S_ISDIR(mode)])
-    empty = {name for name, mode in modes.items() if stat.S_ISDIR(mode)} - set(used)
-    dropped = {name for name in empty if any(_is_within(name, each.folder) for each in sets)}
-    kept = [entry for entry in listing.entries if entry.name not in dropped]
+    needed = folders_of(files).union(files)
+    kept = [
+        entry
+        for entry in listing.entries
+        if entry.name in needed or not any(_is_within(entry.name, each.folder) for each in sets)
+    ]
     return replace(listing, entries=kept)
 
 
