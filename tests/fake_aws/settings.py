@@ -27,6 +27,7 @@ class Plan:
     missing_nodes: list = field(default_factory=list)
     failed_pulls: list = field(default_factory=list)
     faulty_attempts: list | None = None
+    own_attempts: bool = False
     log_delay_s: float = 0
     page_size: int = 10_000
     empty_pages: int = 0

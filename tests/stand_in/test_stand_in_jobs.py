@@ -63,6 +63,14 @@ def test_a_retry_has_new_streams_and_addresses_and_no_match_means_retry(aws):
     assert [aws.lines(job, 1, attempt) for attempt in (1, 2)] == [["attempt 1"], ["attempt 2"]]
 
 
+def test_a_node_can_count_only_the_attempts_in_which_it_started(aws):
+    faults = {"failed_pulls": [1], "faulty_attempts": [1], "exit_codes": [75, 0]}
+    aws.plan(simulated=True, lines=["{attempt}"], own_attempts=True, **faults)
+    job = aws.submit(ANYTHING, nodes=3)
+    aws.wait(job, "SUCCEEDED")
+    assert [aws.lines(job, node, attempt=2) for node in range(3)] == [["2"], ["1"], ["2"]]
+
+
 def test_the_fleets_definition_retries_a_lost_main_host_but_not_a_failed_pull(aws):
     aws.plan(simulated=True, failed_pulls=[0], faulty_attempts=[2])
     lost = aws.submit(ANYTHING)

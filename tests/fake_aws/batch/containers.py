@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 from moto.s3.models import s3_backends
 
-from batchgang_runtime.model.batch import may_be_main
+from batchgang_runtime.model.batch import ATTEMPT, may_be_main
 from batchgang_runtime.model.job_file import JOB_URL, JobPlace
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Outcome, Verdict
@@ -48,7 +48,7 @@ class SimulatedHosts:
 
     def start(self, node, variables, stream):
         for line in self._lines:
-            stream.write(line.replace("{node}", str(node)).replace("{attempt}", str(self._attempt)))
+            stream.write(line.replace("{node}", str(node)).replace("{attempt}", variables[ATTEMPT]))
         address = f"10.{self._attempt}.{node // 250}.{node % 250 + 4}"
         return SimulatedContainer(address, functools.partial(self._report_success, variables))
 
@@ -56,7 +56,7 @@ class SimulatedHosts:
         """As a real main node would, unless the test has stored a report of its own."""
         if JOB_URL in variables and may_be_main(variables):
             place, s3 = JobPlace.from_url(variables[JOB_URL]), s3_backends[ACCOUNT]["aws"]
-            where = place.bucket, place.report_key(self._attempt)
+            where = place.bucket, place.report_key(int(variables[ATTEMPT]))
             if not s3.get_object(*where):
                 report = Report(Verdict(Outcome.SUCCEEDED, 0, "the simulated nodes exited 0"))
                 s3.put_object(*where, report.to_json().encode())

@@ -154,7 +154,7 @@ class Job:
             "AWS_BATCH_JOB_NODE_INDEX": str(task.node),
             "AWS_BATCH_JOB_MAIN_NODE_INDEX": str(main.node),
             "AWS_BATCH_JOB_ID": f"{self.id}#{task.node}",
-            "AWS_BATCH_JOB_ATTEMPT": str(task.attempt),
+            "AWS_BATCH_JOB_ATTEMPT": str(self._attempt_as_told(task)),
             "AWS_BATCH_JQ_NAME": asked.queue["jobQueueName"],
             "AWS_BATCH_CE_NAME": self.environment["computeEnvironmentName"],
         }
@@ -165,6 +165,11 @@ class Job:
             task.begin(container, stream)
             if task is main:
                 self.status, self.started_at = "RUNNING", task.started_at
+
+    def _attempt_as_told(self, task):
+        """AWS does not say whether a node counts an attempt in which it never started."""
+        launches = 1 + sum(bool(each.started_at) for each in self.tasks[task.node])
+        return launches if self.plan.own_attempts else task.attempt
 
     def _run_gang(self, main, children, hosts):
         """Returns when the main node has ended, or the job is to be stopped."""
