@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-c
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib runtime infra cli || true
 TOOLS := .venv/.dev-installed node_modules/.installed
 
-.PHONY: demo test test-quick test-gpu lint bench fake-aws setup clean
+.PHONY: demo test test-quick test-gpu test-gpu-image lint bench fake-aws setup clean
 
 demo: .venv/.installed
 	@$(BIN)/batchgang demo
@@ -19,6 +19,10 @@ test-quick: $(TOOLS)
 # Installs nothing: it runs in the Python that has the machine's own torch, and pytest.
 test-gpu:
 	PYTHONPATH="$(CURDIR)/runtime" $(PYTHON) -m pytest -c tests/gpu/pytest.ini tests/gpu $(ARGS)
+
+# Not in CI: it builds an image of over 5 GB. With CI set, a missing tool is a failure, not a skip.
+test-gpu-image: .venv/.dev-installed
+	CI=true $(BIN)/pytest -s tests/containers/real_gpu_recipe.py $(ARGS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -8,6 +8,8 @@ work=$(mktemp -d)
 sh "$SCRIPTS/download.sh" "$1" "$2" "$work/installer.tar.gz"
 tar --no-same-owner -xzf "$work/installer.tar.gz" -C "$work"
 
+# The plugin links it, but its package does not say so, and we skip the MPI that would bring it.
+apt_install libhwloc15
 apt_update # the installer takes its dependencies from apt
 # The kernel module and the limits are the host's, and its own check needs a device.
 # Without --disable-ngc it takes a CUDA image for an NGC one, and NCCL never finds the plugin.
