@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from batchgang_runtime.model.phrases import count, gb_s
+from batchgang_runtime.model.phrases import count, gb_s, size
 from batchgang_runtime.model.verdict import Outcome
 
 PASSED, UNPROVED, FAILED = "passed", "unproved", "failed"
@@ -62,6 +62,10 @@ class CheckSummary:
     findings: tuple[Finding, ...] = ()
     nodes: tuple[NodeName, ...] = ()
     pairs: tuple[PairRate, ...] = ()
+    # These are None unless the whole gang's trial ran to its end on a fleet with EFA.
+    efa_counters_read: bool | None = None  # on every node
+    efa_sent_bytes: int | None = None  # by all nodes together; None unless all were read
+    gpudirect: bool | None = None  # on every node; None if some node's log does not say
 
 
 def describe_figures(check: CheckSummary, over_loopback: bool) -> str:
@@ -80,6 +84,15 @@ def describe_figures(check: CheckSummary, over_loopback: bool) -> str:
     if over_loopback and check.transport != EFA:
         route = "loopback"
     text += f"{gb_s(check.network_gb_s)} per node ({check.backend} over {route})"
+    if check.efa_counters_read is not None:
+        text += f"\n{_describe_efa(check)}"
     if check.expected_gb_s:
         text += f"\nexpected at least {gb_s(check.expected_gb_s)}: {check.expected_source}"
     return text
+
+
+def _describe_efa(check: CheckSummary) -> str:
+    sent = check.efa_sent_bytes
+    counters = "were not read" if sent is None else f"show {size(sent)} sent"
+    gpudirect = {True: "is in use", False: "is not in use on every node", None: "is unproved"}
+    return f"EFA's counters {counters}; GPUDirect RDMA {gpudirect[check.gpudirect]}"

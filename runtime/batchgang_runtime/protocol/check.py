@@ -154,6 +154,7 @@ class NcclLog:
     network: str | None = None
     socket_channels: bool = False
     errors: dict[str, str] = field(default_factory=dict)  # the first line of each known kind
+    gpudirect: bool | None = None  # whether any of its network channels has it
 
 
 @dataclass(frozen=True)

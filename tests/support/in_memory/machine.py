@@ -14,6 +14,7 @@ from batchgang_runtime.protocol.control import Exited
 from batchgang_runtime.protocol.files import LeftBehind, Problem, TransferError
 from batchgang_runtime.protocol.probe import WORLD, Wait, pack
 from batchgang_runtime.system.tasks import now
+from batchgang_runtime.workers.check.nccl_log import read_nccl_log
 
 STUCK_PID = 4242
 
@@ -25,6 +26,9 @@ class Behaviour:
     import_s: float = 2.0  # of torch, in the check
     check_crashes: bool = False
     check_needs_p2p_limit: str | None = None  # or it hangs
+    facts: dict = field(default_factory=dict)  # more fields of NodeFacts
+    nccl_log: str = ""  # of each rank of a trial
+    traffic: dict = field(default_factory=dict)  # what the EFAs count in a trial
     gb_s: float = 1.0
     survey_s: float = 0.0
     sigterm_s: float = 0.1  # that a rank takes to exit; longer than the grace means never
@@ -79,7 +83,7 @@ class FakeCheck(_Processes):
     def __init__(self, node, send):
         super().__init__(node, send)
         self.trials = []
-        news = check.NodeFacts(1, 2, "2.13.0")
+        news = check.NodeFacts(1, 2, "2.13.0", **node.behaviour.facts)
         if node.behaviour.check_crashes:
             news = check.CheckProcessFailed(check.CRASHED, "was killed by SIGABRT")
         self._say(node.behaviour.import_s, news)
@@ -90,7 +94,8 @@ class FakeCheck(_Processes):
             case check.TryPaths():
                 self._say(0.01, check.PathsTried(()))
             case check.EndTrial():
-                self._say(0.01, check.TrialEnded())
+                logs = (read_nccl_log(behaviour.nccl_log),) * self.trials[-1].procs
+                self._say(0.01, check.TrialEnded(logs, behaviour.traffic))
             case check.Trial(procs=procs):
                 self.trials.append(order)
                 self._say(0.01, *(check.RankNews(each, check.READY) for each in range(procs)))

@@ -92,6 +92,8 @@ class CheckRunner:
             status = FAILED
         elif self.efas and self.transport != EFA:
             status = UNPROVED
+        over_efa = trial.endings if self.efas and trial and trial.passed else None
+        sent_bytes = transport.sent_bytes(over_efa) if over_efa else None
         return CheckSummary(
             passed=status == PASSED,
             status=status,
@@ -108,6 +110,9 @@ class CheckRunner:
             findings=tuple(self.findings),
             nodes=tuple(session.names.nodes),
             pairs=tuple(self.rates),
+            efa_counters_read=sent_bytes is not None if over_efa else None,
+            efa_sent_bytes=sent_bytes,
+            gpudirect=transport.uses_gpudirect(over_efa) if over_efa else None,
         )
 
     async def _run(self) -> None:
@@ -156,6 +161,8 @@ class CheckRunner:
                 trial.endings, self.procs, self.efas, trial.figures.message_bytes, names
             )
             self._note(found)
+            if self.transport == EFA:
+                self._note(transport.gaps_in_proof(trial.endings, self._fleet.instance_type, names))
         elif self._gang.own.gpus:
             self.transport = transport.seen_transport(trial.endings)
         no_culprit, rate = network.why_no_culprit(nodes, None), trial.figures.network_gb_s

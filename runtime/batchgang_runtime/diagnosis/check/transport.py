@@ -1,16 +1,22 @@
 """Whether EFA carried the traffic. No evidence is "unproved", never a pass."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from batchgang_runtime.diagnosis import efa_errors
 from batchgang_runtime.diagnosis.check.findings import Names
 from batchgang_runtime.diagnosis.efa_errors import EFA_ERRORS, NO_PATH
 from batchgang_runtime.model.check_summary import EFA, TCP, UNPROVED, WARNING, Finding
+from batchgang_runtime.model.fleet import HOST_SYS_DIR
 from batchgang_runtime.model.nccl_settings import PLUGIN_NAMES
 from batchgang_runtime.model.phrases import count, size
 from batchgang_runtime.protocol.check import NcclLog, TrialEnded
 
+GPUDIRECT = "gpudirect"
+
 _IDLE_BYTES = 64 * 1024
+# The GPU types for which aws-ofi-nccl itself demands devices that can do GPUDirect.
+_NEEDS_GPUDIRECT = re.compile(r"(?!p5\.4xlarge)p([4-9]|\d\d).*|g7e\.(12|24|48)xlarge")
 
 Endings = Mapping[int, TrialEnded]  # by node
 
@@ -67,6 +73,42 @@ def prove_efa(
         advice = "Run with NCCL_DEBUG=INFO to read that log."
         return UNPROVED, [*found, Finding("efa-unproved", WARNING, summary, nodes, advice)]
     return UNPROVED if any(each.kind == "efa-unused" for each in found) else EFA, found
+
+
+def sent_bytes(endings: Endings) -> int | None:
+    """What all EFAs sent together, or None if some node's counters could not be read."""
+    if not all(ended.traffic for ended in endings.values()):
+        return None
+    return sum(each.sent_bytes for ended in endings.values() for each in ended.traffic.values())
+
+
+def uses_gpudirect(endings: Endings) -> bool | None:
+    seen = set(map(_has_gpudirect, endings.values()))
+    return False if False in seen else None if None in seen else True
+
+
+def gaps_in_proof(endings: Endings, instance_type: str | None, names: Names) -> Iterator[Finding]:
+    """Warnings of what a trial over EFA did not show."""
+    if nodes := tuple(node for node in sorted(endings) if not endings[node].traffic):
+        summary = f"EFA's counters cannot be read on {names.briefly(nodes)}"
+        advice = (
+            "So only NCCL's log shows that EFA carried the data. Mount the host's /sys read-only, "
+            f"and name it in {HOST_SYS_DIR}, as batchgang's fleets do."
+        )
+        yield Finding("efa-counters", WARNING, summary, nodes, advice)
+    lacking = tuple(node for node in sorted(endings) if not _has_gpudirect(endings[node]))
+    if lacking and _NEEDS_GPUDIRECT.fullmatch(instance_type or ""):
+        summary = f"NCCL's log shows no channel with GPUDirect RDMA on {names.briefly(lacking)}"
+        advice = (
+            f"A {instance_type} is much slower without it. Unset any NCCL_NET_GDR_LEVEL and "
+            "NCCL_TOPO_FILE of your own, and use an AMI with a current EFA driver."
+        )
+        yield Finding(GPUDIRECT, WARNING, summary, lacking, advice)
+
+
+def _has_gpudirect(ended: TrialEnded) -> bool | None:
+    """One channel is enough: ranks far from a card go without it, or have no channel at all."""
+    return max((log.gpudirect for log in ended.logs if log.gpudirect is not None), default=None)
 
 
 def _uses_tcp(log: NcclLog) -> bool:

@@ -11,6 +11,7 @@ _PROVIDER = re.compile(
 )
 _NETWORK = re.compile(r"Using network (.{1,40})", re.IGNORECASE)
 _SOCKET_CHANNEL = re.compile(r"via NET/Socket", re.IGNORECASE)
+_NETWORK_CHANNEL = re.compile(r"via NET/.*")
 
 
 def read_nccl_log(text: str) -> NcclLog:
@@ -18,6 +19,7 @@ def read_nccl_log(text: str) -> NcclLog:
     providers = _PROVIDER.findall(text)
     networks = [each.strip() for each in _NETWORK.findall(text)]
     provider = max((name.lower() for name, _ in providers), key="efa".__ne__, default=None)
+    channels = _NETWORK_CHANNEL.findall(text)
     errors = {}
     for kind, error in EFA_ERRORS.items():
         if provider == "efa" and kind in WHILE_SEARCHING:
@@ -31,4 +33,5 @@ def read_nccl_log(text: str) -> NcclLog:
         network=max(networks, key=lambda name: name.lower() == "socket", default=None),
         socket_channels=bool(_SOCKET_CHANNEL.search(text)),
         errors=errors,
+        gpudirect=any("/GDRDMA" in each for each in channels) if channels else None,
     )
