@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled, RankExit
+from batchgang_runtime.diagnosis.exits.known_errors import SHAPES
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.verdict import Cause, Culprit, Verdict, failed
 
@@ -30,7 +31,8 @@ def patience_s(events: Sequence[Event]) -> float:
     if any(isinstance(event, NodeSignalled | NodeLost | Fault) for event in events):
         return 0.0
     exits = [event for event in events if isinstance(event, RankExit)]
-    return _ECHO_SETTLE_S if all(each.report.echo for each in exits) else SETTLE_S
+    may_be_victims = all(each.report.echo or each.report.known_error == SHAPES for each in exits)
+    return _ECHO_SETTLE_S if may_be_victims else SETTLE_S
 
 
 def only_echoes(events: Sequence[Event]) -> bool:

@@ -1,6 +1,7 @@
 """When ranks die of waiting, or of another's tensor, their last collectives show the culprit."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,8 +9,9 @@ from batchgang_runtime.diagnosis import blame, verdicts
 from batchgang_runtime.diagnosis.events import Event, RankExit
 from batchgang_runtime.diagnosis.exits.known_errors import SHAPES
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
+from batchgang_runtime.diagnosis.hangs.waits import Waiter
 from batchgang_runtime.model.layout import Layout
-from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
+from batchgang_runtime.model.verdict import Cause, Culprit, Outcome, Verdict
 from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
 
@@ -48,23 +50,49 @@ def after_odd_shapes(
     verdict: Verdict, crash: RankExit, survey: SurveyResult, layout: Layout
 ) -> Verdict:
     """gloo aborts in a rank that is sent more than it expects, so that one had the least."""
-    heard = [each for each in survey.views if not _aborted(each)]
-    waits = [wait for view in heard for wait in view.waits if wait.shape]
-    if verdict.outcome is not Outcome.FAILED or not waits:
+    witnesses = _witnesses([each for each in survey.views if not _aborted(each)])
+    if verdict.outcome is not Outcome.FAILED or not witnesses:
         return verdict
-    least = min(waits, key=lambda each: (each.number, each.size))
-    completed = {
-        node: [
-            replace(each, waits=(least,), place="", call="") if _aborted(each) else each
-            for each in views
-        ]
-        for node, views in survey.by_node.items()
-    }
+    if len(witnesses) == 1 and sum(map(_aborted, survey.views)) == 1:
+        return _naming_both(verdict, witnesses[0], survey)
+    least = min((each.wait for each in witnesses), key=lambda each: each.size)
+    waits = {each.view.rank: (each.wait,) for each in witnesses}
+
+    def at_the_crash(view: RankView) -> RankView:
+        if _aborted(view):
+            return replace(view, waits=(least,), place="", call="")
+        return replace(view, waits=waits.get(view.rank, ()))
+
+    completed = {node: list(map(at_the_crash, views)) for node, views in survey.by_node.items()}
     found = examine(replace(survey, by_node=completed), layout)
     if found is None or not found.shapes_differ:
         return verdict
     summary = f"{found.verdict.summary}; {verdicts.who_and_how(crash)}"
     culprits = found.verdict.culprits
+    return replace(verdict, summary=summary, culprits=culprits, cause=Cause.SHAPES_DIFFER)
+
+
+def _witnesses(views: Sequence[RankView]) -> list[Waiter]:
+    """Those in the collective at fault. A crash can catch a slow rank in the one before it."""
+    by_call: dict[tuple[int, str], list[Waiter]] = defaultdict(list)
+    for view in views:
+        for wait in view.waits:
+            if wait.shape:
+                by_call[wait.number or 0, wait.group].append(Waiter(view, wait))
+    latest_first = [by_call[call] for call in sorted(by_call, reverse=True)]
+    return max(latest_first, key=lambda each: len({w.wait.shape for w in each}), default=[])
+
+
+def _naming_both(verdict: Verdict, peer: Waiter, survey: SurveyResult) -> Verdict:
+    """One against one: nothing shows whose tensor is the odd one."""
+    view, wait = peer
+    node = next(node for node, views in survey.by_node.items() if view in views)
+    at = f" at {view.place}" if view.place else ""
+    summary = (
+        f"{verdict.summary}; either it or rank {view.rank} (node {node}), which last called "
+        f"{wait.op} on {wait.shape}{at}, has the odd tensor"
+    )
+    culprits = (*verdict.culprits, Culprit(node, view.rank))
     return replace(verdict, summary=summary, culprits=culprits, cause=Cause.SHAPES_DIFFER)
 
 

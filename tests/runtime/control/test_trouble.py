@@ -52,6 +52,17 @@ def test_the_culprit_is_named_though_its_victims_exit_first(
     assert len(job.main.verdict.splitlines()) <= 15
 
 
+@pytest.mark.parametrize(("known_error", "is_stopped"), [(SHAPES, False), ("", True)])
+def test_the_peers_of_a_rank_that_got_an_odd_tensor_have_time_to_show_theirs(
+    in_memory, known_error, is_stopped
+):
+    job = in_memory(3).start().until_training()
+    job.exit(1, -signal.SIGABRT, known_error=known_error)
+    job.advance(3)
+    assert ("stopping every rank" in job.main.output) == is_stopped
+    assert job.wait() == [134] * 3
+
+
 def test_a_frozen_node_is_named(in_memory):
     job = in_memory(3).start().until_training()
     job.nodes[1].freeze()

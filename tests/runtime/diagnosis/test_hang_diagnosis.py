@@ -158,11 +158,28 @@ def test_a_rank_that_came_just_after_the_timeout_is_named_from_the_earlier_notic
     assert after_timeout(FAILED, [last, None]) == FAILED
 
 
-@pytest.mark.parametrize(("sizes", "culprit"), [((4, 4, 9), 3), ((9, 9, 9), 0)])
-def test_the_rank_that_aborted_is_blamed_only_if_its_tensor_was_the_odd_one(sizes, culprit):
-    others = [view(wait(shape=f"Float[{size}]", size=size)) for size in sizes]
+def sized(size, number=118):
+    return view(wait(number=number, shape=f"Float[{size}]", size=size))
+
+
+@pytest.mark.parametrize(
+    ("others", "culprits", "said"),
+    [
+        ([sized(4), sized(4), sized(9)], [3], "rank 3 (node 1) called all_reduce on Float[9]"),
+        ([sized(9), sized(9), sized(9)], [0], ""),
+        ([sized(4, number=117), sized(4), sized(9)], [3], "while 2 ranks wait in all_reduce #118"),
+        ([SLEEPER, sized(4), sized(9)], [3], "while 2 ranks wait in all_reduce #118"),
+        ([sized(4), sized(9), sized(7, number=119)], [2], "called all_reduce on Float[9]"),
+        ([sized(9)], [0, 1], "either it or rank 1 (node 0), which last called all_reduce on"),
+        ([sized(4, number=117), sized(9)], [0, 2], "on Float[9] at train.py:37, has the odd"),
+        ([SLEEPER, sized(9)], [0, 2], "either it or rank 2 (node 1)"),
+    ],
+)
+def test_the_rank_that_aborted_is_blamed_only_if_its_tensor_may_be_the_odd_one(
+    others, culprits, said
+):
     seen = picture(view(wait("new_group", None), state=hangs.FAILED), *others)
     crash = RankExit(1, 0, 0, Exited(0, -6, False, False, "", "", False, False, 0))
     verdict = after_odd_shapes(FAILED, crash, seen, LAYOUT)
-    assert [each.rank for each in verdict.culprits] == [culprit]
-    assert verdict.summary.endswith(FAILED.summary)
+    assert [each.rank for each in verdict.culprits] == culprits
+    assert FAILED.summary in verdict.summary and said in verdict.summary

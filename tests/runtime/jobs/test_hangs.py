@@ -63,7 +63,9 @@ def test_when_torchs_timeout_fires_first_the_verdict_still_names_the_sleeper(gan
 def test_the_odd_tensor_is_blamed_and_not_the_rank_that_it_crashed(gang):
     run = gang.single(script("hangs.py", "shape"), "--procs", "3", *NO_CHECK)
     assert run.wait() != 0
-    assert gang.blame[2] == [(0, 2)], run.output
+    # The crash can catch rank 0 in the step before, which leaves one rank's word against another's.
+    is_a_tie = "either it or rank 2" in run.verdict
+    assert gang.blame[2] == ([(0, 1), (0, 2)] if is_a_tie else [(0, 2)]), run.output
     assert f"called all_reduce on Float[4000] at {line_of('shape')}" in run.verdict
 
 
