@@ -31,7 +31,8 @@ class SimulatedNode:
         self.joined_at = self.started_at = self.finished_at = 0.0
 
     async def live(self, port: int) -> None:
-        link = self._link = await dial(Network(), LOOPBACK, port, self._hello, 60, lambda _: None)
+        link, _ = await dial(Network(), LOOPBACK, port, self._hello, 60, lambda _: None)
+        self._link = link
         self.joined_at = time.monotonic()
         link.send(Prepared())
         while not self.finished_at:

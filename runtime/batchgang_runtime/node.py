@@ -32,6 +32,8 @@ from batchgang_runtime.system.gpus import Gpus, find_gpus
 from batchgang_runtime.system.network.dialer import UnreachableError, dial
 from batchgang_runtime.system.program import Program, run_program
 
+NewMachine = Callable[[NodeJob, Program], Machine]
+
 
 def run_node(
     argv: Sequence[str],
@@ -73,35 +75,44 @@ async def _run(
     run_id = identity.job_id or (batch.new_job_id("run") if identity.nodes == 1 else "none")
     with tempfile.TemporaryDirectory(prefix="batchgang-", ignore_cleanup_errors=True) as scratch:
         job = NodeJob(hello, options, command, environ, run_id, Path(scratch), place, bench)
-        return await take_part(job, identity, program, Machine(job, program))
+        return await take_part(job, identity, program, Machine)
 
 
-async def take_part(job: NodeJob, identity: Identity, program: Program, machine: Machine) -> Report:
+async def take_part(
+    job: NodeJob, identity: Identity, program: Program, new_machine: NewMachine
+) -> Report:
     """Runs this node's agent until the job ends, and on the main node the coordinator too."""
     if not identity.is_main:
-        return await _follow(job, identity, program, machine)
+        return await _follow(job, identity, program, new_machine)
     from batchgang_runtime.coordinator.coordinator import Coordinator  # children do without it
 
     coordinator = Coordinator(job, program)
-    agent = Agent(job.hello, await coordinator.open(), program, machine)
+    agent = Agent(job.hello, await coordinator.open(), program, new_machine(job, program))
     report, _ = await asyncio.gather(coordinator.run(), agent.run())
     return report
 
 
-async def _follow(job: NodeJob, identity: Identity, program: Program, machine: Machine) -> Report:
+async def _follow(
+    job: NodeJob, identity: Identity, program: Program, new_machine: NewMachine
+) -> Report:
     assert identity.main_address
     address, port = identity.main_address, job.options.port or DEFAULT_PORT
     timeout_s = job.options.join_timeout
     try:
         dialling = dial(program.network, address, port, job.hello, timeout_s, program.console.say)
-        link = await program.signals.unless_stopped(dialling)
+        link, welcome = await program.signals.unless_stopped(dialling)
     except UnreachableError as why:
         return Report(
             verdicts.main_unreachable(identity.main_node, address, port, timeout_s, str(why))
         )
     program.console.say(f"joined the main node (node {identity.main_node}) at {address}:{port}")
-    verdict = await Agent(job.hello, link, program, machine).run()
-    return Report(verdict, job_id=job.run_id, attempt=identity.attempt, nodes=identity.nodes)
+    if welcome.attempt != identity.attempt:
+        program.console.say(
+            f"this is attempt {welcome.attempt}, though {batch.ATTEMPT} was {identity.attempt} here"
+        )
+        job = job.in_attempt(welcome.attempt)
+    verdict = await Agent(job.hello, link, program, new_machine(job, program)).run()
+    return Report(verdict, job_id=job.run_id, attempt=welcome.attempt, nodes=identity.nodes)
 
 
 def hello_of(identity: Identity, options: JobOptions, gpus: Gpus) -> Hello:

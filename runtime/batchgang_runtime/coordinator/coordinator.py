@@ -61,6 +61,8 @@ class Coordinator:
         self._checkpoints = Checkpoints(job.environ)
         self._stack_requests = StackRequests(program.console, lambda: self._generation.stacks())
         self._check: CheckResult | None = None  # of the latest that was not cut short
+        self._startup_s: dict[str, float] = {}
+        self._phase_began = now()
         self._restart_was_futile = False
         self._interrupts = 0
         self._warned_of: set[str] = set()
@@ -86,11 +88,13 @@ class Coordinator:
     async def _prepare(self) -> None:
         gang = self._gang
         await gather_nodes(gang)
+        self._note_end_of(State.JOINING)
         if not gang.troubled:
             self._states.enter(State.PREPARING)
             await self._transfers.await_preparations(gang)
         if not gang.troubled and not self._job.bench:
             await self._checkpoints.prove(gang, self._transfers.checkpoint_place(gang.own.node))
+        self._note_end_of(State.PREPARING)
 
     async def _run_with_restarts(self) -> Verdict:
         """Returns the verdict on the last generation."""
@@ -121,15 +125,22 @@ class Coordinator:
             if not gang.troubled and not job.bench:
                 enter(State.STOPPING)
                 await generation.end_check()
+                self._note_end_of(State.CHECKING)
         if not gang.troubled and not job.bench and generation.number == 0:
             enter(State.STAGING)
             await self._transfers.stage(gang)
+            self._note_end_of(State.STAGING)
         if not gang.troubled and not job.bench:
             enter(State.TRAINING)
             await generation.train(self._check.p2p_limit if self._check else None)
         enter(State.STOPPING)
         verdict = await generation.stop(self._save_early)
         return await generation.compare_files(verdict, self._transfers.working_folders)
+
+    def _note_end_of(self, phase: State) -> None:
+        if not self._gang.troubled and self._generation.number == 0:
+            self._startup_s[phase.value] = round(now() - self._phase_began, 3)
+            self._phase_began = now()
 
     def _save_early(self, verdict: Verdict) -> "asyncio.Task[str | None]":
         return self._program.reports.save_early(self._report(verdict, {}))
@@ -155,6 +166,7 @@ class Coordinator:
             check.bench if check else None,
             generation.number,
             stacks_for_report(verdict, generation.record()),
+            dict(self._startup_s),
         )
 
     def _record(self, event: Event) -> None:

@@ -99,7 +99,7 @@ class Roster:
             self._note_disagreement(hello, reason)
         else:
             self.main_address = link.local_address or self.main_address
-            link.send(Welcome(self._own.node_timeout_s))
+            link.send(Welcome(self._own.node_timeout_s, self._own.attempt))
             self._enrol(link, hello)
             return
         link.send(Refused(reason))

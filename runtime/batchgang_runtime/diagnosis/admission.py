@@ -10,7 +10,8 @@ def why_a_stranger(hello: Hello, main: Hello) -> str | None:
     """A stranger is turned away and the job goes on. The reason repeats nothing that it sent."""
     if hello.job_id != main.job_id:
         return f"it belongs to another job ({batch.JOB_ID} differs)"
-    if hello.attempt != main.attempt:
+    # A lower number is fine: Batch may not count an attempt that never started this child.
+    if hello.attempt > main.attempt:
         return f"it belongs to another attempt ({batch.ATTEMPT} differs)"
     if not _equal_in_constant_time(hello.token, main.token):
         return f"it has the wrong token ({batch.TOKEN} differs)"

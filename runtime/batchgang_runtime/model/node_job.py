@@ -1,9 +1,10 @@
 """This node's part of the job."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from batchgang_runtime.model.batch import ATTEMPT
 from batchgang_runtime.model.bench_options import BenchOptions
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.options import JobOptions
@@ -20,3 +21,7 @@ class NodeJob:
     scratch: Path
     place: JobPlace | None  # of a submitted job
     bench: BenchOptions | None  # in place of the command
+
+    def in_attempt(self, attempt: int) -> "NodeJob":
+        hello = replace(self.hello, attempt=attempt)
+        return replace(self, hello=hello, environ={**self.environ, ATTEMPT: str(attempt)})

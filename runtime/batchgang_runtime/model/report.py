@@ -1,7 +1,7 @@
 """The verdict as a JSON file, for programs."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from batchgang_runtime.model.bench import BenchResult
@@ -24,6 +24,8 @@ class Report:
     bench: BenchResult | None = None
     restarts: int = 0
     stacks: str = ""  # every rank's, after a hang
+    # The seconds of each phase before training that the job got through, in order.
+    startup: dict[str, float] | None = field(default=None, hash=False)
 
     def to_json(self) -> str:
         data = asdict(self)
@@ -46,8 +48,8 @@ class Report:
         bench = read_record(BenchResult, data["bench"]) if data.get("bench") else None
         facts = (data[name] for name in ("job_id", "attempt", "nodes", "world_size"))
         job_id, attempt, nodes, world_size = facts
-        restarts, stacks = data.get("restarts", 0), data.get("stacks", "")
-        return cls(verdict, check, job_id, attempt, nodes, world_size, bench, restarts, stacks)
+        later = data.get("restarts", 0), data.get("stacks", ""), data.get("startup")
+        return cls(verdict, check, job_id, attempt, nodes, world_size, bench, *later)
 
 
 def _notes_in(data: dict[str, Any]) -> tuple[Note, ...]:

@@ -83,6 +83,7 @@ class Stopped(Message):
 @dataclass(frozen=True)
 class Welcome(Message):
     node_timeout_s: float
+    attempt: int  # the main node's, which holds for the whole job
 
 
 @dataclass(frozen=True)

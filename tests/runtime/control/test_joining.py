@@ -118,6 +118,35 @@ def test_a_node_from_elsewhere_is_turned_away_and_the_job_goes_on(in_memory, ide
     assert job.start(1).until_training().finish() == [0, 0]
 
 
+def test_a_child_that_counts_fewer_attempts_takes_the_main_nodes_number(in_memory):
+    job = in_memory(2, submitted=True)
+    job.main = job.nodes[0] = job.add_node(0, attempt=3)
+    job.hosts["10.0.0.1"] = job.main.host
+    assert job.start().until_training().finish() == [0, 0]
+    child = job.nodes[1]
+    assert (child.job.hello.attempt, child.report.attempt, job.report.attempt) == (3, 3, 3)
+    assert child.job.environ["AWS_BATCH_JOB_ATTEMPT"] == "3"
+    assert "this is attempt 3, though AWS_BATCH_JOB_ATTEMPT was 1 here" in child.output
+
+
+def test_the_report_says_where_the_time_before_training_went(in_memory):
+    job = in_memory(2, check="strict", restarts=1).start(0)
+    job.nodes[1].start(after_s=100)
+    job.until_training().exit(1, 7)
+    job.advance(500)
+    job.until_training(1).finish()
+    startup = job.report.startup
+    assert list(startup) == ["joining", "preparing", "checking", "staging"]
+    assert startup["joining"] == pytest.approx(100, abs=1)
+    assert sum(startup.values()) < 150  # the check before a restart is no part of it
+
+
+def test_a_phase_that_the_job_did_not_get_through_has_no_time(in_memory):
+    job = in_memory(2).start(0)
+    job.wait()
+    assert job.report.startup == {}
+
+
 def test_a_node_whose_gpus_cannot_be_listed_is_a_bad_node(in_memory):
     job = in_memory(2)
     job.nodes[1] = job.add_node(1, gpus=Gpus(fault="version mismatch"))

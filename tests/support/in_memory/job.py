@@ -225,7 +225,11 @@ class Node:
             if self.job.place:
                 patience_s, warn = self.job.options.transfer_timeout, self.console.warn
                 self.program.reports.add_object("bucket", "report.json", patience_s, warn)
-        return await take_part(self.job, self._identity, self.program, FakeMachine(self))
+        return await take_part(self.job, self._identity, self.program, self._new_machine)
+
+    def _new_machine(self, job, program):
+        self.job = job
+        return FakeMachine(self)
 
     def _end(self, code):
         self.code, self.ended_at, self.process.paused = code, self._owner.now, True

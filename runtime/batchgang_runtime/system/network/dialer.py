@@ -28,7 +28,7 @@ async def dial(
     hello: Hello,
     timeout_s: float,
     say: Callable[[str], None],
-) -> Link:
+) -> tuple[Link, Welcome]:
     """Raises ConfigError if the main node refuses us, UnreachableError if it never answers."""
     started, fault = now(), _NO_ANSWER
     deadline = started + timeout_s
@@ -46,8 +46,7 @@ async def dial(
                 fault = _NO_ANSWER
                 # Never hang up on a greeting to dial again. A main node that was only stalled
                 # would admit the dead connection, and take it for a lost node.
-                await with_timeout(deadline - now(), _introduce(link, hello))
-                return link
+                return link, await with_timeout(deadline - now(), _introduce(link, hello))
             except asyncio.TimeoutError:
                 fault = _NO_ANSWER
             except OSError as error:
@@ -58,7 +57,7 @@ async def dial(
     raise UnreachableError(fault)
 
 
-async def _introduce(link: Link, hello: Hello) -> None:
+async def _introduce(link: Link, hello: Hello) -> Welcome:
     """Greets the main node and starts the heartbeats. Closes the link if that fails."""
     with contextlib.ExitStack() as on_error:
         on_error.callback(link.close)
@@ -70,3 +69,4 @@ async def _introduce(link: Link, hello: Hello) -> None:
             raise LinkLostError("it is not a main node")
         on_error.pop_all()
     link.keep_alive(hello.node_timeout_s, answer.node_timeout_s)
+    return answer
