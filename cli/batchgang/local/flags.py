@@ -10,8 +10,11 @@ import typer
 from batchgang.cli_options import Command
 from batchgang_runtime.model.errors import ConfigError
 
+HOST_ID = "NCCL_HOSTID"  # NCCL takes processes that differ in it for different machines'
+
 _SHOWN = {
     "isolate": (None, "Give each node its own copy of what submit would upload."),
+    "share_gpu": (None, "Let the nodes take turns on a GPU, with real NCCL between them."),
     "env": ("NAME=VALUE", "A variable for the ranks; NAME alone copies this shell's."),
     "requirements": ("FILE", "Install these with pip first, beside your own packages."),
     "resume": ("JOB", "Use the checkpoint folder of an earlier local job."),
@@ -22,13 +25,13 @@ _REFUSED = {
     "detach": "Leave it out: a local job lasts as long as this command.",
     "dry_run": "Leave it out to run the job here, or use `batchgang submit --dry-run`.",
 }
-_SWITCHES = ("isolate", "no_upload", *_REFUSED)
+_SWITCHES = ("isolate", "share_gpu", "no_upload", *_REFUSED)
 _REPEATED = ("env", "secret", "tag")
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """What a run takes over from `submit`. The default is a plain run."""
+    """What the flags of `local` ask for. The default is a plain run."""
 
     env: Mapping[str, str] = field(default_factory=dict)
     requirements: str | None = None
@@ -36,6 +39,7 @@ class Rehearsal:
     resume: str | None = None  # the id of an earlier local job
     copy_from: str | None = None  # likewise
     notices: tuple[str, ...] = ()
+    share_gpu: bool = False
 
 
 def with_local_flags(command: Command) -> Command:
@@ -78,13 +82,19 @@ def read_rehearsal(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Rehe
         notices.append(f"ignoring what only `batchgang submit` acts on: {', '.join(ignored)}")
     if flags.get("secret"):
         notices.append("--secret takes its values from this shell, not from Secrets Manager")
+    env = _read_variables(flags.get("env") or [], flags.get("secret") or [], environ)
+    if flags.get("share_gpu") and HOST_ID in env:
+        raise ConfigError(
+            f"--share-gpu gives each node its own {HOST_ID}", f"Leave out --env {HOST_ID}."
+        )
     return Rehearsal(
-        _read_variables(flags.get("env") or [], flags.get("secret") or [], environ),
+        env,
         flags.get("requirements"),
         bool(flags.get("isolate")),
         flags.get("resume"),
         flags.get("copy_from"),
         tuple(notices),
+        bool(flags.get("share_gpu")),
     )
 
 

@@ -9,7 +9,15 @@ from typing import Any
 
 from batchgang.local.flags import read_rehearsal
 from batchgang.local.nodes import LocalNodes
-from batchgang.local.plan import MAIN_NODE, NodePlace, local_options, node_environments, share_gpus
+from batchgang.local.plan import (
+    MAIN_NODE,
+    GpuShares,
+    NodePlace,
+    divide_gpus,
+    local_options,
+    node_environments,
+    share_gpus,
+)
 from batchgang.local.rehearse import LocalJob, node_places
 from batchgang.submit.unexpanded import unexpanded_warnings
 from batchgang_runtime.arguments import require_command
@@ -22,7 +30,7 @@ from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.variables import VISIBLE_DEVICES
 from batchgang_runtime.model.verdict import Cause, Verdict, bad_node, misconfigured
 from batchgang_runtime.protocol.files import TransferError
-from batchgang_runtime.system.gpus import Gpus, find_gpus
+from batchgang_runtime.system.gpus import find_gpus
 from batchgang_runtime.system.network.ports import claim_port
 from batchgang_runtime.system.program import Program, run_program
 
@@ -54,11 +62,13 @@ async def _run(
     mask = {name: value for name, value in rehearsal.env.items() if name == VISIBLE_DEVICES}
     gpus = await program.signals.unless_stopped(find_gpus(program.children, {**environ, **mask}))
     here = Surroundings({**environ, **rehearsal.env})
-    options = local_options(command, options, nodes, gpus, here)
+    gpus_each = max(len(gpus.ids) // nodes, 1 if rehearsal.share_gpu else 0)
+    options = local_options(command, options, nodes, gpus_each, here)
+    shares = (share_gpus if rehearsal.share_gpu else divide_gpus)(gpus, nodes, options.procs)
     job = LocalJob(new_job_id("local"), nodes, command, options, rehearsal, environ)
     try:
         async with node_places(job, program) as places:
-            return await _run_nodes(job, places, gpus, program)
+            return await _run_nodes(job, places, shares, program)
     except TransferError as error:
         why = error.problem
         verdict = misconfigured(Cause.NOT_PREPARED, why.summary, [], why.advice, why.evidence)
@@ -66,9 +76,8 @@ async def _run(
 
 
 async def _run_nodes(
-    job: LocalJob, places: Sequence[NodePlace], gpus: Gpus, program: Program
+    job: LocalJob, places: Sequence[NodePlace], shares: GpuShares, program: Program
 ) -> Report:
-    shares = share_gpus(gpus, job.nodes, job.options.procs)
     program.console.say(f"starting {count(job.nodes, 'node')} on this machine; {shares.notice}")
     environments = node_environments(
         job.shell,

@@ -61,16 +61,23 @@ def test_a_flag_wins_over_its_variable(gang):
     assert gang.report["check"]["passed"]
 
 
-@pytest.mark.parametrize(
-    ("gpus", "shares", "said"),
-    [(5, ["0,1", "0,1", "2,3", "2,3"], "each gets 2"), (1, ["", ""], "they run on the CPU")],
-)
-def test_gpus_are_shared_out_if_there_are_enough(gang, gpus, shares, said):
-    gang.pretend_gpus(gpus)
+def test_gpus_are_dealt_out_if_there_are_enough(gang):
+    gang.pretend_gpus(5)
     run = gang.local(2, PRINT_ENVIRONMENT, *NO_CHECK)
     assert run.wait() == 0
-    assert [e["CUDA_VISIBLE_DEVICES"] for e in run.environments] == shares
-    assert said in run.output
+    assert [e["CUDA_VISIBLE_DEVICES"] for e in run.environments] == ["0,1", "0,1", "2,3", "2,3"]
+    assert "each gets 2" in run.output
+    assert "NCCL_HOSTID" not in run.environments[0]
+
+
+def test_nodes_that_share_a_gpu_are_different_hosts_to_nccl(gang):
+    gang.pretend_gpus(1)
+    run = gang.local(3, PRINT_ENVIRONMENT, "--share-gpu", *NO_CHECK, env={"NCCL_HOSTID": "mine"})
+    assert run.wait() == 0
+    names = ("CUDA_VISIBLE_DEVICES", "NCCL_NET", "NCCL_SOCKET_IFNAME")
+    assert {tuple(map(e.get, names)) for e in run.environments} == {("0", "Socket", "=lo")}
+    assert len({e["NCCL_HOSTID"] for e in run.environments}) == 3
+    assert "they take turns on its 1 GPU" in run.output
 
 
 def test_ctrl_c_stops_everything_with_time_to_save(gang):
@@ -146,6 +153,7 @@ def test_colour_is_only_for_a_terminal(gang, terminal, env, coloured):
         (["--nodes", "0", "--", "true"], 2, "--nodes"),
         (["--procs", "many", "--", "true"], 78, "--procs is 'many'"),
         (["--nodes", "2"], 78, "no command to run"),
+        (["--share-gpu", "--", "true"], 78, "--share-gpu needs a GPU, but no GPU is visible"),
     ],
 )
 def test_bad_input_gets_a_plain_error(gang, arguments, code, said):

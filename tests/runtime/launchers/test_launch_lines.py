@@ -17,7 +17,6 @@ from batchgang_runtime.launchers.recognise import recognise
 from batchgang_runtime.launchers.topology import Shape, Topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import JobOptions
-from batchgang_runtime.system.gpus import Gpus
 
 FILES = {
     "one.yaml": "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 4  # GPUs\n",
@@ -296,5 +295,5 @@ def test_deepspeed_has_only_one_spelling_of_the_local_rank(read, child):
 @pytest.mark.parametrize(("asked", "procs"), [(8, 4), (2, 2), (6, 6)])
 def test_local_shares_a_machines_gpus_or_leaves_the_count_for_the_cpu(asked, procs):
     command = ["torchrun", f"--nproc_per_node={asked}", "t.py"]
-    options = local_options(command, JobOptions(), 2, Gpus(tuple("01234567")), Surroundings({}))
+    options = local_options(command, JobOptions(), 2, 4, Surroundings({}))
     assert (options.per_node, options.procs) == (True, procs)
