@@ -1,10 +1,14 @@
 """The check's and the bandwidth test's place in a job's course."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 
+from batchgang_runtime.agent import machine
 from batchgang_runtime.model.bench_options import BenchOptions
+from batchgang_runtime.protocol.check import GANG, Trial
+from batchgang_runtime.workers.check.rank import variables
 from support.in_memory.machine import FakeCheck
 
 
@@ -101,3 +105,49 @@ def test_a_bandwidth_test_whose_check_breaks_off_fails_even_if_the_check_only_wa
     job.nodes[1].behaviour.check_crashes = True
     assert job.start().wait() == [75, 75]
     assert job.report.bench is None
+
+
+@pytest.mark.parametrize(("timeout_s", "import_s"), [(1, 290), (900, 890)])
+def test_a_cold_import_of_torch_is_not_taken_for_a_hang(in_memory, timeout_s, import_s):
+    job = in_memory(2, check="strict", check_timeout=timeout_s)
+    job.nodes[1].behaviour.import_s = import_s
+    assert job.start().until_training().finish() == [0, 0]
+
+
+def test_an_import_that_never_ends_names_its_node(in_memory):
+    job = in_memory(2, check="strict")
+    job.nodes[1].behaviour.import_s = 9999
+    assert job.start().wait() == [75, 75]
+    assert "for 300 s: node 1 (10.0.0.2) got stuck importing torch" in job.main.verdict
+
+
+def test_a_crash_on_every_node_is_not_retried_though_one_imports_slowly(in_memory):
+    job = in_memory(2, check="strict")
+    for node, import_s in zip(job.nodes, (2, 40), strict=True):
+        node.behaviour.check_crashes, node.behaviour.import_s = True, import_s
+    assert job.start().wait() == [78, 78]
+    assert "every node was killed by SIGABRT" in job.main.verdict
+
+
+@pytest.mark.parametrize("limit", ["nvlink-only", "off"])
+def test_a_hang_inside_a_node_is_cured_with_the_mildest_limit_that_works(in_memory, limit):
+    job = in_memory(2, gpus=2, check="strict")
+    job.nodes[1].behaviour.check_needs_p2p_limit = limit
+    job.start().until_training()
+    assert [node.ranks.order.p2p_limit for node in job.nodes] == [limit] * 2
+    [*_, last] = (each for each in job.started if isinstance(each, FakeCheck))
+    assert last.trials[-1].p2p_limit == limit
+    assert "NCCL HANGS INSIDE node 1 " in job.main.output
+    assert "ACS or the IOMMU" in job.main.output
+
+
+def test_a_limit_on_peer_to_peer_reaches_the_ranks_of_the_check_and_of_the_command(
+    in_memory, monkeypatch, tmp_path
+):
+    job = in_memory(1, gpus=2).start().until_training()
+    monkeypatch.setattr(machine, "RankGroup", lambda job, *_: job.environ)
+    order = replace(job.main.ranks.order, p2p_limit="off")
+    real = machine.Machine(job.main.job, job.main.program)
+    trial = Trial(GANG, 1, 0, 2, "127.0.0.1", 1, "off")
+    for seen in real.start_ranks(order, 0, "127.0.0.1", None), variables(trial, 0, tmp_path):
+        assert (seen["NCCL_P2P_DISABLE"], seen.get("NCCL_P2P_LEVEL")) == ("1", None)

@@ -12,6 +12,10 @@ def corrupt(tensor, *args, real=dist.all_reduce, **kwargs):
     if tensor.numel() > 1000: tensor.view(-1)[-7] += 1
 dist.all_reduce = corrupt
 """
+NEVER_OPEN_A_DEVICE = """
+from batchgang_runtime.workers.check import device
+device.open_device = lambda *_: time.sleep(600)
+"""
 
 
 def with_one_sabotaged(gang, code, *options):
@@ -58,13 +62,13 @@ def test_a_failed_check_names_the_node_and_nothing_trains(gang, sabotage, said):
 
 def test_warn_goes_on_after_a_hang_with_nothing_of_the_check_left(gang):
     look = ["sh", "-c", "echo training; while [ ! -e go ]; do sleep 0.05; done"]
-    sabotage = gang.sabotage_check("time.sleep(600)")
-    runs = gang.nodes(2, look, "--check", "warn", "--check-timeout", "1", env=sabotage)
-    runs[0].wait_for("] training")
+    sabotage = gang.sabotage_check(NEVER_OPEN_A_DEVICE)
+    run = gang.single(look, "--check", "warn", "--check-timeout", "0.1", env=sabotage)
+    run.wait_for("] training")
     assert not [each for each in gang.processes() if CHECK_WORKER in each.info["cmdline"]]
     (gang.folder / "go").touch()
-    assert exit_codes(runs) == [0, 0]
-    assert "warning: the check hung" in runs[0].output
+    assert run.wait() == 0
+    assert "for 0.1 s: node 0 (127.0.0.1) got stuck opening a device" in run.output
 
 
 def test_a_gpu_that_torch_cannot_use_is_an_error_that_says_why(gang):
@@ -90,9 +94,3 @@ def test_a_shell_command_is_checked_with_the_first_python_that_has_torch(gang):
     gang.program("python", f'exec {sys.executable} -S "$@"')
     assert gang.single(["sh", "-c", "true"]).wait() == 0
     assert gang.report["check"]["passed"]
-
-
-def test_a_crash_on_every_node_is_not_retried(gang):
-    runs = gang.nodes(2, TRAIN, "--check-python", "/bin/false")
-    assert exit_codes(runs) == [78, 78]
-    assert "every node exited with code 1" in runs[0].verdict

@@ -85,16 +85,6 @@ def test_the_node_that_complains_of_a_deaf_peer_is_not_blamed(gang):
     assert "as seen from node 0" in runs[0].verdict
 
 
-def test_a_hang_inside_a_node_is_cured_with_the_mildest_limit_that_works(gang):
-    hang = "'NCCL_P2P_DISABLE' in os.environ or time.sleep(600)"
-    runs = run_two(gang, "--check-timeout", "10", gpus=2, second={"on_open": hang})
-    assert exit_codes(runs) == [0, 0], runs[0].output
-    assert "NCCL HANGS INSIDE node 1 " in runs[0].output
-    assert "ACS or the IOMMU" in runs[0].output
-    for seen in runs[0].environments + runs[1].environments:
-        assert (seen["NCCL_P2P_DISABLE"], seen.get("NCCL_P2P_LEVEL")) == ("1", None)
-
-
 def test_a_node_that_lacks_a_gpu_of_its_type_is_a_bad_node(gang):
     gang.pretend_gpus(7)
     run = gang.single(PRINT_ENVIRONMENT, env={"BATCHGANG_EXPECTED_GPUS": "8"})

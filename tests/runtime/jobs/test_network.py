@@ -64,7 +64,7 @@ def test_the_users_own_setting_is_kept_with_a_warning_if_it_looks_wrong(gang, ne
 def test_the_check_fails_over_a_dead_end(gang, network):
     hosts = [network.add_host(host) for host in range(2)]
     env = {"GLOO_SOCKET_IFNAME": "ecs-eth0"}
-    runs = start(gang, network, hosts, SLEEP, "--check-timeout", "20", env=env)
+    runs = start(gang, network, hosts, SLEEP, env=env)
     assert exit_codes(runs) == [75, 75]
     assert "GLOO_SOCKET_IFNAME" in runs[0].verdict
     assert "] up" not in runs[0].output

@@ -23,7 +23,9 @@ from batchgang_runtime.protocol.control import RELEASE_WAIT_S
 from batchgang_runtime.system.tasks import now
 
 _DEFAULT_TIMEOUT_S = {"gloo": 60.0, "nccl": 180.0}
-_SLOW_CRASH_S = 3.0
+# A fresh host reads gigabytes of torch's libraries from a cold disk, and shows no progress.
+_IMPORT_TIMEOUT_S = 300.0
+_SLOW_CRASH_S = 60.0  # for the other nodes' imports to end, one way or the other
 _JUDGE_INTERVAL_S = 0.01
 
 
@@ -79,7 +81,8 @@ class Session:
 
     async def open(self) -> None:
         self._gang.broadcast(check.OpenCheck(self._gang.roster.main_address))
-        await self._hear_from(self.everyone, self.facts, self.timeout_s, "importing torch")
+        timeout_s = max(_IMPORT_TIMEOUT_S, self.timeout_s)
+        await self._hear_from(self.everyone, self.facts, timeout_s, "importing torch")
 
     async def try_paths(self) -> dict[int, tuple[int, ...]]:
         """The nodes that each node cannot connect to."""

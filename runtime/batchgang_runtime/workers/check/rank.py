@@ -19,7 +19,7 @@ def run_rank(backend: str, trial: Trial, local_rank: int, log: Path, tell: Tell)
     from batchgang_runtime.workers.check.device import BadGpuError
     from batchgang_runtime.workers.check.measure import NO_TIMEOUT, WrongSumsError
 
-    os.environ.update(_variables(trial, local_rank, log))
+    os.environ.update(variables(trial, local_rank, log))
     allow_open_files(2 * trial.nodes * trial.procs + 1024)  # every rank connects to rank 0's store
     try:
         _take_part(backend, trial, local_rank, tell)
@@ -30,7 +30,7 @@ def run_rank(backend: str, trial: Trial, local_rank: int, log: Path, tell: Tell)
     time.sleep(NO_TIMEOUT.total_seconds())
 
 
-def _variables(trial: Trial, local_rank: int, log: Path) -> dict[str, str]:
+def variables(trial: Trial, local_rank: int, log: Path) -> dict[str, str]:
     return {
         "RANK": str(trial.node_rank * trial.procs + local_rank),
         "LOCAL_RANK": str(local_rank),
