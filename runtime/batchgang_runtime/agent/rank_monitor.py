@@ -28,6 +28,11 @@ _ANSWER_S = 1.0  # for a probe; it needs the GIL for well under a millisecond
 _BUSY_WITHIN_S = 10.0
 _SAVE_S = 5.0
 _RANKS_A_MESSAGE = 8
+_BLIND = (
+    "no flight recorder shows NCCL's collectives, so a hang in one is left to torch's own timeout, "
+    "with no culprit. If TORCH_FR_BUFFER_SIZE or TORCH_NCCL_TRACE_BUFFER_SIZE is 0, unset it; "
+    "otherwise batchgang cannot read this version of torch."
+)
 
 
 class RankMonitor:
@@ -115,6 +120,9 @@ class RankMonitor:
             if deep and watched.view().state == hangs.HOLDS_GIL:
                 await _dump_stack(watched, pids())
             views.append(self._measured(watched, pids))
+            # Every rank has the same torch, so one speaks for the job.
+            if watched.rank == 0 and watched.probed and watched.probed.sample.blind:
+                self._console.warn_once(_BLIND)
         return views
 
     def _watched(self) -> list[WatchedRank]:

@@ -6,15 +6,15 @@ All of it is private to torch. Whatever a version lacks is left out, down to the
 import contextlib
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
+from batchgang_runtime.in_rank.recorders import GLOO, Record, dump_recorders
 from batchgang_runtime.protocol.probe import BACKWARD, DEEP, GLANCE, INIT, WORLD, Wait, pack, unpack
 
 C10D = "torch.distributed.distributed_c10d"
-_RECORDERS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL's, and the other backends'
 _MOST_GROUPS = 256
 
 _FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
@@ -34,8 +34,6 @@ _OTHER_CALLS = {
 _SAME_SHAPES = ("all_reduce", "broadcast", "reduce")  # the others' may differ by design
 _ELEMENT_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2}
 
-Record = Mapping[str, Any]
-
 
 @dataclass(frozen=True)
 class Reading:
@@ -52,6 +50,13 @@ class Collectives:
         self._issued = 0
         self._statuses: list[Record] = []
         self._recorded = Reading()
+        self._is_nccl_recorded: bool | None = None
+
+    def is_blind(self) -> bool:
+        """Whether NCCL is at work unrecorded. Its calls return at once, so no stack shows them."""
+        if self._is_nccl_recorded is None:
+            self._is_nccl_recorded = _is_nccl_recorded()
+        return self._is_nccl_recorded is False
 
     def note_join(self) -> None:
         self._counts = {}
@@ -79,7 +84,7 @@ class Collectives:
             self._statuses, self._recorded = [], Reading()
         elif depth == DEEP or statuses != self._statuses:
             unfinished = any(_is_behind(each) for status in statuses for each in status.values())
-            dumps = list(_dumps(entries=True)) if depth == DEEP or unfinished else []
+            dumps = _dumps(entries=True) if depth == DEEP or unfinished else []
             members = {group: _members(pg) for group, pg in groups.items()} if dumps else {}
             self._statuses = statuses
             self._recorded = read_recorders(dumps, members, counts, failed)
@@ -209,23 +214,33 @@ def _members(pg: Any) -> tuple[int, ...]:
     return ()
 
 
+def _backends(pg: Any) -> list[Any]:
+    return [pg._get_backend(device) for device in pg._device_types]
+
+
 def _count(pg: Any) -> int | None:
     with contextlib.suppress(Exception):
-        backends = [pg._get_backend(device) for device in pg._device_types]
-        by_kind = {type(each): each._get_sequence_number_for_group() for each in backends}
+        by_kind = {type(each): each._get_sequence_number_for_group() for each in _backends(pg)}
         return int(sum(by_kind.values())) if by_kind else None
     return None
 
 
-def _dumps(*, entries: bool) -> Iterator[Record]:
-    if not _groups():
-        return
-    import pickle  # torch has imported it
+def _dumps(*, entries: bool) -> list[Record]:
+    groups, names = _groups(), {GLOO}
+    for pg in groups.values():
+        with contextlib.suppress(Exception):
+            names |= {each.name() for each in _backends(pg)}
+    return dump_recorders(names, entries=entries) if groups else []
 
-    for name in _RECORDERS:
-        try:
-            # No stack traces: the first dump with them imports hundreds of modules.
-            dump = getattr(sys.modules["torch._C"]._distributed_c10d, name)(entries, False, False)
-            yield pickle.loads(dump)
-        except Exception:
-            continue
+
+def _is_nccl_recorded() -> bool | None:
+    """None if it is too soon to tell: a group's first call is counted before it has connected."""
+    at_work = set()
+    for pg in _groups().values():
+        with contextlib.suppress(Exception):
+            for each in _backends(pg):
+                if each.name().startswith("nccl") and each._get_sequence_number_for_group() > 1:
+                    at_work.add(each.name())
+    if not at_work:
+        return None
+    return any(dump.get("pg_status") for dump in dump_recorders(at_work, entries=False))

@@ -20,6 +20,7 @@ from typing import Any
 from batchgang_runtime.in_rank.channel import Channel
 from batchgang_runtime.in_rank.collectives import C10D, Collectives, recorder_dump
 from batchgang_runtime.in_rank.imports import after_import, import_without_collecting
+from batchgang_runtime.in_rank.recorders import turn_on_old_recorder
 from batchgang_runtime.model import stacks
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.variables import PROBE_JOINED
@@ -46,6 +47,7 @@ class Probe:
     def install(self, *, dormant: bool) -> None:
         """A `dormant` probe starts only if its process joins a process group."""
         after_import(C10D, self._watch_joins)
+        after_import("torch.version", lambda module: turn_on_old_recorder(module.__version__))
         import_without_collecting("torch")
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self._close)
@@ -122,6 +124,7 @@ class Probe:
             _describe_threads(others),
             text,
             leaving,
+            self._world_size > 1 and self._collectives.is_blind(),
         )
 
     def _watch_joins(self, c10d: ModuleType) -> None:

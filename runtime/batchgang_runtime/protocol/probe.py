@@ -62,6 +62,7 @@ class RankSample(Message):
     other_threads: str = ""
     error: str = ""  # the traceback of the exception that is ending it
     leaving: bool = False
+    blind: bool = False  # NCCL is at work, and no flight recorder shows it
 
 
 def pack(ranks: Sequence[int]) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ def examined(stderr, code=1, stdout="", seconds_later=1):
         ("RuntimeError: Timed out waiting 1800000ms for recv operation to complete", True),
         ("torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.", True),
         ("torch.distributed.DistBackendError: NCCL error\nncclRemoteError: A call failed", True),
+        ("RuntimeError: NCCL operation timed out", True),
         ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
         ("torch.distributed.DistNetworkError: The server socket has failed to listen", False),
         ("OSError: could not write the checkpoint: [Errno 104] Connection reset by peer", False),
@@ -71,6 +72,20 @@ def test_an_old_traceback_is_labelled_and_not_given_as_the_error():
 def test_a_killed_rank_is_never_an_echo():
     assert not examined("Connection closed by peer\n", code=-9).echo
     assert examined("  what():  Connection closed by peer\n", code=-6).echo
+
+
+@pytest.mark.parametrize(
+    ("reason", "echo"),
+    [
+        ("timeout - timeout watchdog detected operation timeout", True),
+        ("timeout - collective operation timed out", True),
+        ("error - nccl hit async error: remote process exited or there was a network error", True),
+        ("error - nccl hit async error: unhandled cuda error", False),
+    ],
+)
+def test_the_aborts_of_the_nccl_backend_of_torch_2_15(reason, echo):
+    said = f"[E1229 05:40:16.1 ProcessGroupNCCL.cpp:1] Aborting process on rank 3 due to {reason}\n"
+    assert examined(said + "[E1229] FlightRecorderHook: dumping trace\n", code=-6).echo == echo
 
 
 def test_warnings_about_a_closed_store_do_not_make_an_echo():

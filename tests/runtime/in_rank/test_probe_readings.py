@@ -1,5 +1,7 @@
 """The probe's reading of torch. NCCL's entries are written after torch's source, not recorded."""
 
+import ctypes
+import os
 import pickle
 import sys
 from types import SimpleNamespace
@@ -8,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchgang_runtime.in_rank.collectives import C10D, Collectives, read_recorders
+from batchgang_runtime.in_rank.collectives import C10D, Collectives, read_recorders, recorder_dump
+from batchgang_runtime.in_rank.recorders import dump_recorders, turn_on_old_recorder
 from batchgang_runtime.in_rank.role import is_launcher
 from batchgang_runtime.model.stacks import Frame, from_faulthandler, place_of, render
 from batchgang_runtime.protocol.probe import DEEP, GLANCE, IF_UNFINISHED, pack, unpack
@@ -62,6 +65,10 @@ def test_a_destroyed_groups_entries_are_no_wait():
 class Group:
     _device_types = ("cpu",)
     count = 0
+    backend = "gloo"
+
+    def name(self):
+        return self.backend
 
     def _get_backend(self, device):
         return self
@@ -89,6 +96,88 @@ def test_a_healthy_job_never_pays_for_the_recorder_and_its_count_always_grows(mo
         dumps.clear()
         collectives.read([], 2, depth, failed=False)
         assert dumps.count((True, False, False)) == reads_entries
+
+
+def torch_with(monkeypatch, backend, **functions):
+    group = Group()
+    group.backend = backend
+    world = SimpleNamespace(pg_names={group: "0"}, pg_group_ranks={group: range(4)})
+    recorders = SimpleNamespace(**functions)
+    monkeypatch.setitem(sys.modules, C10D, SimpleNamespace(_world=world))
+    monkeypatch.setitem(sys.modules, "torch._C", SimpleNamespace(_distributed_c10d=recorders))
+    return group
+
+
+def nothing(entries, traces, only_active):
+    return pickle.dumps({"pg_status": {}, "entries": []})
+
+
+def stuck(entries, traces, only_active):
+    return pickle.dumps(dump(entry(7)))
+
+
+def stuck_in(recorder):
+    return lambda *how, backend="gloo": (stuck if backend == recorder else nothing)(*how)
+
+
+@pytest.mark.parametrize(
+    ("backend", "functions"),
+    [
+        ("nccl", {"_dump_nccl_trace": stuck}),
+        ("nccl", {"_dump_nccl_trace": stuck, "_dump_fr_trace": nothing}),
+        ("nccl2", {"_dump_nccl_trace": nothing, "_dump_fr_trace": stuck_in("nccl2")}),
+        ("nccl", {"_dump_nccl_trace": stuck, "_dump_fr_trace": stuck_in("nccl2")}),
+    ],
+    ids=["torch 2.7", "torch 2.13", "torch 2.15", "torch 2.15 with nccl-legacy"],
+)
+def test_nccls_recorder_is_found_wherever_torch_keeps_it(monkeypatch, backend, functions):
+    torch_with(monkeypatch, backend, **functions).count = 7
+    collectives = Collectives()
+    [wait] = collectives.read([], 4, DEEP, failed=False).waits
+    assert (wait.op, wait.number) == ("all_reduce", 7)
+    assert pickle.loads(recorder_dump())["entries"][0]["collective_seq_id"] == 7
+    assert not collectives.is_blind()
+
+
+@pytest.mark.parametrize(
+    ("backend", "count", "blind"), [("nccl3", 2, True), ("nccl3", 1, False), ("gloo", 9, False)]
+)
+def test_it_is_blind_once_nccl_has_worked_unrecorded(monkeypatch, backend, count, blind):
+    group = torch_with(monkeypatch, backend, _dump_nccl_trace=nothing, _dump_fr_trace=nothing)
+    collectives = Collectives()
+    assert not collectives.is_blind()
+    group.count = count
+    assert collectives.is_blind() == blind
+
+
+def test_gloos_recorder_does_not_stand_in_for_nccls(monkeypatch):
+    torch_with(monkeypatch, "nccl2", _dump_fr_trace=stuck_in("gloo")).count = 2
+    assert Collectives().is_blind()
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "size"),
+    [("2.4.0a0+git1", None, "2000"), ("2.6.0", "0", "0"), ("2.13.0+cu130", None, None)],
+)
+def test_only_an_old_torch_has_its_recorder_turned_on(monkeypatch, version, given, size):
+    name = "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    monkeypatch.setattr(os, "environ", {name: given} if given else {})
+    turn_on_old_recorder(version)
+    assert os.environ.get(name) == size
+
+
+def test_entries_are_dumped_in_a_mode_that_spares_the_capture_of_a_cuda_graph(monkeypatch):
+    thread, modes = SimpleNamespace(mode=0), []
+
+    def exchange(mode):
+        mode[0], thread.mode = thread.mode, mode[0]
+        return 0
+
+    driver = SimpleNamespace(cuThreadExchangeStreamCaptureMode=exchange)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name, mode: driver)
+    torch_with(monkeypatch, "nccl", _dump_nccl_trace=lambda *_: modes.append(thread.mode))
+    dump_recorders(["nccl"], entries=True)
+    assert (modes, thread.mode) == ([2], 0)
 
 
 @given(st.sets(st.integers(0, 60)))

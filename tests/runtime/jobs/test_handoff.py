@@ -29,6 +29,7 @@ def test_ranks_follow_batch_variables_when_main_is_not_node_0(gang):
     assert {tuple(e[name] for name in names) for e in everyone} == {
         ("6", "2", "3", "127.0.0.1", "1")
     }
+    assert {e["NCCL_DEBUG"] for e in everyone} == {"WARN"}
     assert len({(e["MASTER_PORT"], e["TORCHELASTIC_RUN_ID"]) for e in everyone}) == 1
     assert len({e["TORCHELASTIC_ERROR_FILE"] for e in everyone}) == 6
 

@@ -84,6 +84,25 @@ def test_a_torch_that_lacks_what_it_reads_is_diagnosed_from_stacks(gang):
     assert gang.blame == ("hung", 124, [(0, 1)])
 
 
+def test_a_job_is_told_once_that_nccl_cannot_be_seen(gang):
+    code = """
+from types import SimpleNamespace as Thing
+class Group:
+    _device_types = ['cuda']
+    def _get_backend(self, _): return Thing(name=lambda: 'nccl', _get_sequence_number_for_group=two)
+two = lambda: 2
+sys.modules['torch.distributed.distributed_c10d'] = Thing(_world=Thing(pg_names={Group(): '0'}))
+while not os.path.exists('told'): time.sleep(0.02)
+if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': sys.exit(1)
+time.sleep(0.5)
+"""
+    run = gang.single(python(code), *TWO_RANKS, "--restarts", "1")
+    run.wait_for("warning: no flight recorder shows NCCL's collectives")
+    (gang.folder / "told").touch()
+    assert (run.wait(), gang.report["restarts"]) == (0, 1), run.output
+    assert run.output.count("no flight recorder") == 1
+
+
 def test_a_job_that_hung_is_restarted(gang):
     once = "os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and time.sleep(600)"
     run = gang.single(with_a_bare_barrier(gang, once), *TWO_RANKS, "--restarts", "1")

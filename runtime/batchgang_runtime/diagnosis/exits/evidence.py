@@ -39,6 +39,7 @@ _ECHO = re.compile(
             r"ncclRemoteError|remote process exited",
             r"Connection closed by remote peer",
             r"Watchdog caught collective operation timeout",
+            r"NCCL operation timed out|Aborting process on rank \d+ due to timeout",  # torch 2.15
             r"NCCL communicator was aborted",
         ]
     )

@@ -29,6 +29,7 @@ class Console:
         self._writers = {STDOUT: errors if shared else Writer(STDOUT, stall_s), STDERR: errors}
         plain = environ.get("NO_COLOR") or environ.get("TERM") == "dumb"
         self._colour = {fd: os.isatty(fd) and not plain for fd in self._writers}
+        self._warned: set[str] = set()
 
     def say(self, text: str, tag: str | None = None) -> None:
         lines = (text + "\n").encode(errors="backslashreplace")
@@ -36,6 +37,11 @@ class Console:
 
     def warn(self, text: str) -> None:
         self.say(tags.WARNING + text)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
 
     def write(self, fd: int, lines: bytes, *, essential: bool = False) -> None:
         shown = tags.coloured(lines) if self._colour[fd] else lines
