@@ -20,8 +20,8 @@ _FATAL_VARIABLES = ("FI_EFA_MTU_SIZE", "FI_EFA_RX_IOV_LIMIT", "FI_EFA_TX_IOV_LIM
 _REQUIRED_VALUES = {"NCCL_NET": ("libfabric", "aws libfabric", "ofi"), "FI_PROVIDER": ("efa",)}
 _DOUBTFUL_VARIABLES = {
     "FI_EFA_USE_DEVICE_RDMA": "1 aborts the job on instances without RDMA, such as g5",
-    "NCCL_ALGO": "it turns AWS's tuner off",
-    "NCCL_PROTO": "it turns AWS's tuner off",
+    "NCCL_ALGO": "it limits the choice of AWS's tuner",
+    "NCCL_PROTO": "it limits the choice of AWS's tuner",
     "RDMAV_FORK_SAFE": "it does harm on current kernels",
 }
 _PRINT_NCCL = (

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 
+from batchgang_runtime.agent.check_logs import CheckLogs
 from batchgang_runtime.diagnosis.exits.evidence import examine
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
 from batchgang_runtime.launchers.pythons import pythons_for
@@ -29,7 +30,8 @@ from batchgang_runtime.system.scripts import CHECK_WORKER
 class CheckProcess:
     """Starts the process at once, and owns it until `stop`."""
 
-    def __init__(self, job: NodeJob, program: Program, send: Send) -> None:
+    def __init__(self, job: NodeJob, logs: CheckLogs, program: Program, send: Send) -> None:
+        self._logs = logs
         self._program = program
         self._send = send
         self._errors = Tail()
@@ -46,7 +48,8 @@ class CheckProcess:
     def _start(self, job: NodeJob, orders: int) -> None:
         chosen = job.options.check_python
         first, *others = [chosen] if chosen else pythons_for(job.command, job.environ)
-        argv = [first, CHECK_WORKER, backend_for(job.hello), str(job.hello.nodes), *others]
+        logs = str(self._logs.new_folder())
+        argv = [first, CHECK_WORKER, backend_for(job.hello), str(job.hello.nodes), logs, *others]
         environ = {**job.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(job.scratch)}
         try:
             child = self._program.children.spawn(argv, environ, self._ended, stdin=orders)
@@ -60,6 +63,9 @@ class CheckProcess:
         ]
 
     def pass_on(self, order: CheckOrder) -> None:
+        if isinstance(order, check.DropLogs):
+            self._logs.drop_latest()
+            return
         self._unsent += wire.to_json(order) + b"\n"
         asyncio.get_running_loop().add_writer(self._orders, self._write)
 

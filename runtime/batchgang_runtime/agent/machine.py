@@ -21,7 +21,7 @@ class Machine:
         self._network_variables: dict[str, str] | None = None
 
     def open_check(self, own_address: str, send: Send) -> CheckProcess:
-        return CheckProcess(self._job(own_address), self._program, send)
+        return CheckProcess(self._job(own_address), self.files.check_logs, self._program, send)
 
     async def stop_setup(self, limits: StopLimits) -> list[int]:
         """Ends what a cancelled setup has started. Returns the pids that SIGKILL has not ended."""

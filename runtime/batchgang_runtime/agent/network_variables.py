@@ -1,8 +1,15 @@
 """The variables that put the check and the ranks on the right network."""
 
-from batchgang_runtime.model.nccl_settings import efas_to_use, harmful_settings, transport_variables
+from batchgang_runtime.model.nccl_settings import (
+    DEFAULT_LIBRARY,
+    OFI_LIBRARY,
+    efas_to_use,
+    harmful_settings,
+    transport_variables,
+)
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.system.efa_devices import find_devices
+from batchgang_runtime.system.libraries import find_libraries
 from batchgang_runtime.system.network import interfaces
 from batchgang_runtime.system.output.console import Console
 from batchgang_runtime.system.processes.limits import allow_locked_memory
@@ -10,12 +17,14 @@ from batchgang_runtime.system.processes.limits import allow_locked_memory
 
 def network_variables(job: NodeJob, own_address: str, console: Console) -> dict[str, str]:
     variables = _pin_interface(job, own_address, console)
-    if job.hello.gpus and job.hello.nodes > 1:
+    if job.hello.gpus:
         efas = efas_to_use(job.environ, job.hello.nodes, True, find_devices().efas)
-        variables |= transport_variables(job.environ, efas)
+        libraries = find_libraries((OFI_LIBRARY, DEFAULT_LIBRARY), job.environ) if efas else ()
+        variables |= transport_variables(job.environ, efas, libraries)
         if efas:
             allow_locked_memory()
-        if job.hello.node == job.hello.main_node:  # the others have the same variables
+        # The other nodes have the same variables.
+        if job.hello.nodes > 1 and job.hello.node == job.hello.main_node:
             for harm in harmful_settings(job.environ, efas):
                 console.warn(harm)
     return variables

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from batchgang_runtime.agent import checkpoint_folder
+from batchgang_runtime.agent.check_logs import CheckLogs
 from batchgang_runtime.agent.folders import JobFolders
 from batchgang_runtime.agent.outputs import Outputs
 from batchgang_runtime.agent.requirements import install_requirements
@@ -19,6 +20,7 @@ from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.variables import (
     CHECKPOINT_DIR,
+    OUTPUT_DIR,
     SCRATCH_DIR,
     SCRATCH_PATH,
     SHARED_DIR,
@@ -42,10 +44,13 @@ from batchgang_runtime.system.file_survey import look_at_files
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import now
 
+_COPY_LOGS_S = 5.0  # the job's own outputs wait for it
+
 
 class NodeFiles:
     def __init__(self, job: NodeJob, program: Program) -> None:
         self.job = job  # whole once `prepare` has succeeded
+        self.check_logs = CheckLogs(job.scratch, job.hello.node)
         self._program = program
         self._is_main = job.hello.node == job.hello.main_node
         self._folders = JobFolders(job)
@@ -104,6 +109,12 @@ class NodeFiles:
             await self._outputs.keep_mirroring()
 
     async def upload_the_rest(self) -> Uploaded:
+        if self.check_logs.are_wanted:
+            copy = partial(self.check_logs.copy_to, Path(self.job.environ[OUTPUT_DIR]))
+            try:
+                await run_with_timeout(copy, _COPY_LOGS_S)
+            except OSError as error:
+                self._program.console.warn(f"the check's logs were not kept: {error}")
         return await self._outputs.upload_the_rest() if self._outputs else Uploaded()
 
     async def tidy(self, *, all_saved: bool, all_ranks_ended: bool) -> None:

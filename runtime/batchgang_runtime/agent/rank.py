@@ -9,13 +9,14 @@ import shutil
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from batchgang_runtime.agent.probes import ProbedProcess, Probes
 from batchgang_runtime.agent.rank_environment import ERROR_FILE
 from batchgang_runtime.diagnosis.exits.evidence import SUDDEN_DEATHS, Evidence, examine
-from batchgang_runtime.diagnosis.exits.known_errors import HOST_MEMORY, recognise
+from batchgang_runtime.diagnosis.exits.known_errors import HOST_MEMORY, OF_A_SILENT_PEER, recognise
 from batchgang_runtime.diagnosis.exits.probe_evidence import (
     ExitCause,
     ProcessEnd,
@@ -158,6 +159,9 @@ class Rank:
 
     def _report(self, code: int, cause: ExitCause) -> None:
         self.code, evidence = code, cause.evidence
+        known_error = self._known_error(code, cause)
+        if code and known_error in OF_A_SILENT_PEER:  # NCCL's log may show what its error does not
+            evidence = replace(evidence, echo=True, uncaught=False)
         self._send(
             Exited(
                 local_rank=self._local_rank,
@@ -169,7 +173,7 @@ class Rank:
                 raised=evidence.traceback_age_s is not None,
                 uncaught=evidence.uncaught,
                 onset_age_s=evidence.traceback_age_s or 0.0,
-                known_error=self._known_error(code, cause),
+                known_error=known_error,
                 worker=cause.worker,
                 left_first=cause.left_first,
             )

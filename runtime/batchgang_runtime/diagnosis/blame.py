@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled, RankExit
-from batchgang_runtime.diagnosis.exits.known_errors import SHAPES
+from batchgang_runtime.diagnosis.exits.known_errors import OF_A_SILENT_PEER, SHAPES
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.verdict import Cause, Culprit, Verdict, failed
 
@@ -121,6 +121,8 @@ def _from_echoes(exits: Sequence[RankExit], layout: Layout) -> Verdict:
     for each in victims:
         if each.report.left_first is not None:  # it shared its launcher with a victim
             return verdicts.left_early(each, each)
+    if witnesses := [each for each in victims if each.report.known_error in OF_A_SILENT_PEER]:
+        return verdicts.silent_over_efa(witnesses, layout)
     if len(others) == 1 and len(victims) == layout.world_size - 1:
         return verdicts.stopped_answering(others[0], victims[0])
     return verdicts.lost_a_peer(victims[0])

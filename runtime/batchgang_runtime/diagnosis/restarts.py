@@ -27,7 +27,9 @@ class Failure:
 
 def can_restart(verdict: Verdict, events: Sequence[Event]) -> bool:
     """Only the command's own trouble is restarted, and only if nothing has happened to a node."""
-    return verdict.outcome in _CURABLE and all(
+    # EFA's silence may pass, and if a card is bad, the restart's check says so.
+    may_pass = verdict.outcome is Outcome.BAD_NODE and verdict.cause is Cause.PEER_LOST
+    return (verdict.outcome in _CURABLE or may_pass) and all(
         isinstance(each, RankExit) or (isinstance(each, Fault) and each.verdict.outcome in _CURABLE)
         for each in events
     )

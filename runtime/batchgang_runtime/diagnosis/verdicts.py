@@ -4,8 +4,9 @@ import signal
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from batchgang_runtime.diagnosis.efa_errors import is_the_set_up
 from batchgang_runtime.diagnosis.events import NodeLost, NodeSignalled, RankExit
-from batchgang_runtime.diagnosis.exits.known_errors import advice_for
+from batchgang_runtime.diagnosis.exits.known_errors import OF_A_SILENT_PEER, advice_for
 from batchgang_runtime.model.batch import NODE_INDEX
 from batchgang_runtime.model.bench import BenchResult, describe_peak
 from batchgang_runtime.model.layout import Layout
@@ -141,6 +142,16 @@ def lost_a_peer(victim: RankExit) -> Verdict:
         advice_for(victim.report.known_error)
         or "Look for ranks that make different collective calls, or for a network fault.",
     )
+
+
+def silent_over_efa(witnesses: Sequence[RankExit], layout: Layout) -> Verdict:
+    """No rank had failed, so it is a card or the network. Either end may be at fault."""
+    first, key = witnesses[0], witnesses[0].report.known_error
+    nodes = {each.node for each in witnesses if each.report.known_error == key}
+    lasting = is_the_set_up(OF_A_SILENT_PEER[key], len(nodes) == layout.node_count)
+    summary = f"ranks on {numbered('node', nodes)} got no answer from a peer over EFA"
+    verdict = misconfigured if lasting else bad_node
+    return verdict(Cause.PEER_LOST, summary, [], advice_for(key), _as_seen_by(first))
 
 
 def _who(ended: RankExit) -> str:

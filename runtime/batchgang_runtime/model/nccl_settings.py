@@ -1,6 +1,6 @@
 """The variables that leave NCCL no way to fall back from EFA, and those that do harm. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from batchgang_runtime.model.fleet import read_fleet
 
@@ -13,10 +13,12 @@ _EFA = {
 }
 _TCP = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}
 
+# aws-ofi-nccl has had the first name only since 1.15. The second is NCCL's default.
+OFI_LIBRARY, DEFAULT_LIBRARY = "libnccl-net-ofi.so", "libnccl-net.so"
 PLUGIN_NAMES = ("libfabric", "ofi", "aws libfabric")
 
 _ABORTS = "makes libfabric abort"
-_NO_TUNER = "turns AWS's tuner off"
+_LIMITS_TUNER = "limits the choice of AWS's tuner"
 _PRESET = "overrides what the plugin chooses for this instance type"
 _TCP_ONLY = "affects only TCP"
 _HARMFUL = {
@@ -28,8 +30,8 @@ _HARMFUL = {
     "FI_EFA_ENABLE_SHM_TRANSFER": "is not needed",
     "RDMAV_FORK_SAFE": "does harm on current kernels",
     "RDMAV_HUGEPAGES_SAFE": "does harm on current kernels",
-    "NCCL_PROTO": _NO_TUNER,
-    "NCCL_ALGO": _NO_TUNER,
+    "NCCL_PROTO": _LIMITS_TUNER,
+    "NCCL_ALGO": _LIMITS_TUNER,
     "NCCL_BUFFSIZE": _PRESET,
     "NCCL_P2P_NET_CHUNKSIZE": _PRESET,
     "NCCL_NVLS_CHUNKSIZE": _PRESET,
@@ -51,11 +53,23 @@ def efas_to_use(environ: Mapping[str, str], nodes: int, on_gpus: bool, found: in
     return found if expected is None else expected
 
 
-def transport_variables(environ: Mapping[str, str], efas: int) -> dict[str, str]:
-    """For NCCL between nodes. The user's own settings stay: the check shows what they lead to."""
+def transport_variables(
+    environ: Mapping[str, str], efas: int, libraries: Collection[str] = ()
+) -> dict[str, str]:
+    """The user's own settings stay: the check shows what they lead to.
+
+    `libraries` are those of the plugin's two names that the image is known to have.
+    """
     on_tcp = read_fleet(environ).efas == 0 and not environ.get("NCCL_NET")
     forced = _EFA if efas else _TCP if on_tcp else {}
-    return {name: value for name, value in forced.items() if not environ.get(name)}
+    variables = {name: value for name, value in forced.items() if not environ.get(name)}
+    if efas and DEFAULT_LIBRARY in libraries and OFI_LIBRARY not in libraries:
+        variables.pop("NCCL_NET_PLUGIN", None)
+    elif on_tcp and not efas and environ.get("NCCL_NET_PLUGIN") == "ofi":
+        # Our image's setting. With no EFA the plugin only warns, and that warning would become
+        # the "Last error" of unrelated exceptions.
+        variables["NCCL_NET_PLUGIN"] = "none"
+    return variables
 
 
 def harmful_settings(environ: Mapping[str, str], efas: int) -> list[str]:

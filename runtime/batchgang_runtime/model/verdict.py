@@ -79,6 +79,7 @@ RESTARTED = "restarted"
 NOT_SAVED = "not_saved"
 LEFT_BEHIND = "left_behind"
 UNEVEN_FILES = "uneven_files"
+CHECK_LOGS = "check_logs"
 
 
 @dataclass(frozen=True)

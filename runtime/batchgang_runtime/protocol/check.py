@@ -13,6 +13,8 @@ LOST_A_PEER = "lost-a-peer"
 # What a trial measures.
 GANG, PAIR, PAIR_EACH_WAY, SWEEP, RAIL_SWEEP = "gang", "pair", "pair-each-way", "sweep", "rails"
 
+LOGS_FOLDER = "batchgang-check"  # among the job's outputs
+
 # Ways to limit peer-to-peer copies between GPUs, mildest first. Messages carry only the name.
 P2P_LIMITS = {"nvlink-only": {"NCCL_P2P_LEVEL": "NVL"}, "off": {"NCCL_P2P_DISABLE": "1"}}
 
@@ -64,6 +66,11 @@ class EndTrial(CheckOrder):
 
 
 @dataclass(frozen=True)
+class DropLogs(CheckOrder):
+    """The check has passed. However else it ends, its logs become outputs of the job."""
+
+
+@dataclass(frozen=True)
 class CheckNews(Message):
     pass
 
@@ -73,6 +80,7 @@ class GpuHealth(CheckNews):
     faults: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     driver: str | None = None  # None if NVML could not be read
+    error: str = ""  # NVML's own, if it was installed and something could not be read
 
 
 @dataclass(frozen=True)
@@ -155,6 +163,7 @@ class NcclLog:
     socket_channels: bool = False
     errors: dict[str, str] = field(default_factory=dict)  # the first line of each known kind
     gpudirect: bool | None = None  # whether any of its network channels has it
+    warnings: tuple[str, ...] = ()  # the first few
 
 
 @dataclass(frozen=True)
@@ -169,6 +178,7 @@ class Traffic:
 class TrialEnded(CheckNews):
     logs: tuple[NcclLog, ...] = ()  # by local rank
     traffic: dict[str, Traffic] = field(default_factory=dict)  # by device, if they can be read
+    has_logs: bool = False  # whether any rank logged or printed anything
 
 
 def backend_for(hello: Hello) -> str:

@@ -5,6 +5,7 @@ import signal
 import uuid
 import zipfile
 
+from support.fake_gpus import LOADED, NO_CUDA, NO_NETWORK, NO_TORCH, logged
 from support.gang import NO_CHECK, python, wait_until
 
 SAVE = "open(os.environ['BATCHGANG_OUTPUT_DIR'] + '/last.txt', 'w').write(os.environ['RANK'])\n"
@@ -35,6 +36,22 @@ def test_training_on_three_nodes_from_init_to_download(aws):
     assert report["check"]["backend"] == "gloo"
     (model,) = downloaded(aws, "model.pt")
     assert model.startswith(b"PK")
+
+
+def test_a_failed_checks_logs_are_downloaded(aws):
+    log = logged(LOADED, NO_CUDA, NO_NETWORK)
+    (aws.folder / "sitecustomize.py").write_text(
+        f"import os, sys\nif sys.argv[0].endswith('check_worker.py'):\n    exec({NO_TORCH!r})\n"
+        "    from batchgang_runtime.workers.check import device\n"
+        "    def fail(*_):\n"
+        f"        print({log!r}, end='', file=open(os.environ['NCCL_DEBUG_FILE'], 'w', 1))\n"
+        "        raise RuntimeError('invalid usage')\n"
+        "    device.open_device = fail\n"
+    )
+    done = submit(aws, "--nodes", 2, "--env=PYTHONPATH=.", "--", "true")
+    assert done.returncode == 78, done.stdout + done.stderr
+    assert NO_CUDA in done.stderr and "batchgang-check/" in done.stderr
+    assert downloaded(aws, "batchgang-check/node-*/trial-1-*.nccl.log") == [log.encode()] * 2
 
 
 def test_the_command_its_variables_and_its_folder_arrive_intact(aws):

@@ -5,6 +5,15 @@ import pytest
 
 from batchgang_runtime.diagnosis.exits.known_errors import KNOWN_ERRORS, recognise
 from batchgang_runtime.system.memory import oom_kills
+from support.fake_gpus import (
+    BANNER,
+    NO_CUDA,
+    NO_GIN,
+    NO_NETWORK,
+    OLD_REMOTE,
+    failed_request,
+    logged,
+)
 
 PAGE = (Path(__file__).parents[3] / "docs/errors.md").read_text()
 SECTIONS = {
@@ -35,6 +44,9 @@ def test_the_pages_texts_get_the_pages_fix(key):
         (NCCL_ERROR, "NCCL INFO NET/Plugin: Could not find: libnccl-net.so", ""),
         (NCCL_ERROR, "retrying after CUDA out of memory", ""),
         (f"{NCCL_ERROR}\nFailed to initialize any NET plugin", "fi_getinfo: -61", "efa-no-device"),
+        (NCCL_ERROR, "NCCL WARN NET/OFI aws-ofi-nccl initialization failed", ""),
+        (f"{NCCL_ERROR}\n{NO_NETWORK}", logged(NO_CUDA, NO_GIN), "efa-plugin-start"),
+        (NCCL_ERROR, failed_request(OLD_REMOTE + BANNER), "efa-unanswered"),
         ("KeyError: 'label'", "NCCL WARN Unresponsive receiver", ""),
         ("OSError: [Errno 28] No space left on device", "", ""),
         ("    except FileNotFoundError: raise Bad\nBad", "", ""),

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import signal
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 
 from batchgang_runtime.agent.node_files import NodeFiles
 from batchgang_runtime.model.job_file import JobFile
@@ -17,6 +18,7 @@ from batchgang_runtime.system.tasks import now
 from batchgang_runtime.workers.check.nccl_log import read_nccl_log
 
 STUCK_PID = 4242
+HANGS = "hangs"  # a trial's problem that no rank reports
 
 
 @dataclass
@@ -26,6 +28,9 @@ class Behaviour:
     import_s: float = 2.0  # of torch, in the check
     check_crashes: bool = False
     check_needs_p2p_limit: str | None = None  # or it hangs
+    trial_problem: Callable[[check.Trial], str | None] = lambda _: None  # of its ranks here
+    health: check.GpuHealth | None = None  # as read under load
+    wrong: int = 0  # elements, in the bandwidth test
     facts: dict = field(default_factory=dict)  # more fields of NodeFacts
     nccl_log: str = ""  # of each rank of a trial
     traffic: dict = field(default_factory=dict)  # what the EFAs count in a trial
@@ -46,11 +51,12 @@ class FakeMachine:
     """Has the real `NodeFiles`, over a fake S3."""
 
     def __init__(self, node):
-        self.files = NodeFiles(node.job, node.program)
+        scratch = node.job.scratch / f"scratch-{node.index}"
+        self.files = NodeFiles(replace(node.job, scratch=scratch), node.program)
         self._node = node
 
     def open_check(self, own_address, send):
-        return self._node.note_start(FakeCheck(self._node, send))
+        return self._node.note_start(FakeCheck(self._node, self.files.check_logs, send))
 
     async def stop_setup(self, limits):
         return await _Processes(self._node, None).after_sigkill(limits)
@@ -80,9 +86,10 @@ async def _wait(until):
 
 
 class FakeCheck(_Processes):
-    def __init__(self, node, send):
+    def __init__(self, node, logs, send):
         super().__init__(node, send)
         self.trials = []
+        self._logs, self._log_folder = logs, logs.new_folder()
         news = check.NodeFacts(1, 2, "2.13.0", **node.behaviour.facts)
         if node.behaviour.check_crashes:
             news = check.CheckProcessFailed(check.CRASHED, "was killed by SIGABRT")
@@ -93,25 +100,45 @@ class FakeCheck(_Processes):
         match order:
             case check.TryPaths():
                 self._say(0.01, check.PathsTried(()))
-            case check.EndTrial():
-                logs = (read_nccl_log(behaviour.nccl_log),) * self.trials[-1].procs
-                self._say(0.01, check.TrialEnded(logs, behaviour.traffic))
-            case check.Trial(procs=procs):
+            case check.Trial():
                 self.trials.append(order)
-                self._say(0.01, *(check.RankNews(each, check.READY) for each in range(procs)))
-                if behaviour.check_needs_p2p_limit in (None, order.p2p_limit):
-                    done = [check.RankNews(each, check.DONE) for each in range(procs)]
-                    self._say(0.3, *self._measurements(order) * (order.node_rank == 0), *done)
+                self._try(order)
+            case check.EndTrial():
+                self._end_trial(behaviour.nccl_log)
+            case check.DropLogs():
+                self._logs.drop_latest()
 
     async def stop(self, limits):
         self.is_stopping = True
         return await self.after_sigkill(limits)
 
+    def _try(self, trial):
+        def of_every_rank(*news):
+            return [check.RankNews(each, *news) for each in range(trial.procs)]
+
+        behaviour = self.node.behaviour
+        self._say(0.01, *filter(None, [behaviour.health]), *of_every_rank(check.READY))
+        if problem := behaviour.trial_problem(trial):
+            if problem != HANGS:
+                self._say(0.1, *of_every_rank(problem, "exited with code 1", "Its traceback"))
+        elif behaviour.check_needs_p2p_limit in (None, trial.p2p_limit):
+            measurements = self._measurements(trial) * (trial.node_rank == 0)
+            self._say(0.3, *measurements, *of_every_rank(check.DONE))
+
+    def _end_trial(self, log):
+        if log:
+            self._log_folder.mkdir(parents=True, exist_ok=True)
+            (self._log_folder / f"trial-{len(self.trials)}.log").write_text(log)
+        logs = (read_nccl_log(log),) * self.trials[-1].procs
+        self._say(0.01, check.TrialEnded(logs, self.node.behaviour.traffic, bool(log)))
+
     def _measurements(self, trial):
-        rate, plan = self.node.behaviour.gb_s, trial.sweep
+        behaviour, plan = self.node.behaviour, trial.sweep
+        rate = behaviour.gb_s
         if plan is None:
             return [check.Figures(2**20, rate, rate)]
-        return [check.Row(plan.scope, plan.collectives[0], plan.sizes[0], 1.0, rate, rate, 0)]
+        what = plan.scope, plan.collectives[0], plan.sizes[0]
+        return [check.Row(*what, 1.0, rate, rate, behaviour.wrong)]
 
     def _say(self, after_s, *news):
         def say():

@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
-from batchgang_runtime.coordinator.check.run import CheckResult, act_on_findings
+from batchgang_runtime.coordinator.check.run import CheckResult, act_on_findings, settle_logs
 from batchgang_runtime.coordinator.check.runner import CheckRunner
 from batchgang_runtime.coordinator.check.session import CheckEndedError, Session
 from batchgang_runtime.coordinator.gang import Gang
+from batchgang_runtime.diagnosis.check import transport
 from batchgang_runtime.diagnosis.check.findings import CORRUPTION_ADVICE
 from batchgang_runtime.model import bench
 from batchgang_runtime.model.bench import BenchResult
@@ -31,14 +32,16 @@ async def run_bench(
         return None
     # A test that did not make and verify all its measurements has failed, whatever --check says.
     if not reached_its_end:
-        act_on_findings(gang, session.names, runner.findings, strict=True)
+        act_on_findings(gang, session, runner.findings, strict=True)
         return CheckResult(runner.summary())
     result, failure = await _run_sweeps(gang, session, options)
-    act_on_findings(gang, session.names, runner.findings, strict=gang.options.check == "strict")
+    act_on_findings(gang, session, runner.findings, strict=gang.options.check == "strict")
     if failure:
         runner.findings.append(failure)
-        act_on_findings(gang, session.names, [failure], strict=True)
-    return CheckResult(runner.summary(), bench=result)
+        act_on_findings(gang, session, [failure], strict=True)
+    summary = runner.summary()
+    settle_logs(gang, session, summary)
+    return CheckResult(summary, bench=result)
 
 
 async def _run_sweeps(
@@ -67,7 +70,9 @@ async def _run_sweeps(
             table.groups = len(groups)
             for trial in await session.run_trials(groups, task, procs, sweep=Sweep(scope, *plan)):
                 if failure := trial.failure(session.names):
-                    return table.result, failure
+                    on_efa = any(each.expected_efas for each in session.facts.values())
+                    error = transport.known_error(trial.endings, session.names) if on_efa else None
+                    return table.result, transport.more_telling(failure, error)
     except CheckEndedError as ended:
         return table.result, ended.finding
     return table.result, _fault_in(table.result)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from batchgang_runtime.coordinator.check.runner import CheckRunner
 from batchgang_runtime.coordinator.check.session import Session
 from batchgang_runtime.coordinator.gang import Gang
-from batchgang_runtime.diagnosis.check.findings import Names, verdict_of
+from batchgang_runtime.diagnosis.check.findings import verdict_of
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary, Finding
 from batchgang_runtime.model.fleet import Fleet
-from batchgang_runtime.model.verdict import render_evidence
+from batchgang_runtime.model.verdict import CHECK_LOGS, Note, render_evidence
+from batchgang_runtime.protocol.check import LOGS_FOLDER, DropLogs
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,36 @@ async def run_check(
     await runner.run()
     if gang.troubled:
         return None
-    act_on_findings(gang, session.names, runner.findings, strict=strict)
-    return CheckResult(runner.summary(), runner.p2p_limit)
+    summary = runner.summary()
+    act_on_findings(gang, session, runner.findings, strict=strict)
+    settle_logs(gang, session, summary)
+    return CheckResult(summary, runner.p2p_limit)
 
 
-def act_on_findings(gang: Gang, names: Names, findings: Sequence[Finding], *, strict: bool) -> None:
+def act_on_findings(
+    gang: Gang, session: Session, findings: Sequence[Finding], *, strict: bool
+) -> None:
     """If `strict`, the first finding that stops a job does so. The others become warnings."""
     decisive = next((each for each in findings if each.stops and strict), None)
     for finding in findings:
         if finding is not decisive:
             gang.console.warn(_as_warning(finding, excused=finding.stops and not strict))
     if decisive:
-        gang.fail(verdict_of(decisive, names))
+        verdict = verdict_of(decisive, session.names)
+        if session.has_logs:
+            where = f"The check's whole logs are in {LOGS_FOLDER}/ among the job's outputs."
+            verdict = verdict.with_notes(Note(CHECK_LOGS, where))
+        gang.fail(verdict)
+
+
+def settle_logs(gang: Gang, session: Session, summary: CheckSummary) -> None:
+    """Lets the nodes forget the logs of a check that passed, or says where they will be."""
+    if summary.passed:
+        gang.broadcast(DropLogs())
+    elif session.has_logs and not gang.troubled:
+        gang.console.say(
+            f"when the job ends, the check's logs will be in {LOGS_FOLDER}/ among its outputs"
+        )
 
 
 def _as_warning(finding: Finding, excused: bool) -> str:

@@ -8,9 +8,10 @@ from batchgang_runtime.coordinator.check.session import CheckEndedError, Session
 from batchgang_runtime.coordinator.gang import Gang
 from batchgang_runtime.diagnosis.check import network, pairing, transport
 from batchgang_runtime.diagnosis.check import nodes as node_findings
+from batchgang_runtime.diagnosis.check.findings import with_warnings
 from batchgang_runtime.diagnosis.check.pairing import Standings
 from batchgang_runtime.diagnosis.check.trial import TrialRecord
-from batchgang_runtime.diagnosis.efa_errors import SECURITY_GROUP_FIX
+from batchgang_runtime.diagnosis.efa_errors import SECURITY_GROUP, SECURITY_GROUP_FIX
 from batchgang_runtime.model.check_summary import (
     BAD_NODE,
     EFA,
@@ -120,7 +121,7 @@ class CheckRunner:
         session, nodes = self._session, self._gang.own.nodes
         await session.open()
         names, backend = session.names, session.backend
-        health = list(node_findings.judge_health(session.health, names))
+        health = node_findings.judge_health(session.health, names)
         self._note(
             [*node_findings.judge_facts(session.facts, self._fleet, backend, names), *health]
         )
@@ -132,9 +133,6 @@ class CheckRunner:
             trial = await self._try_gang()
         if failure := trial.failure(names):
             raise CheckEndedError(await self._explain(failure, trial))
-        self._note(
-            each for each in node_findings.judge_health(session.health, names) if each not in health
-        )
         self._note(node_findings.judge_speeds(trial.gflop_s, backend, names))
         if nodes > 1:
             await self._judge_network(trial)
@@ -147,6 +145,8 @@ class CheckRunner:
     async def _try_gang(self) -> TrialRecord:
         session = self._session
         [self.trial] = await session.run_trials([session.everyone], check.GANG, self.procs)
+        health = node_findings.judge_health(session.health, session.names)
+        self._note([each for each in health if each not in self.findings])
         return self.trial
 
     async def _try_paths(self) -> None:
@@ -183,8 +183,7 @@ class CheckRunner:
         """The best account of why the whole gang's trial failed."""
         names, nodes = self._session.names, self._gang.own.nodes
         error = self._efa_error(trial)
-        if error and (error.nodes or failure.kind == "crash" or not failure.nodes):
-            failure = error
+        failure = transport.more_telling(failure, error)
         if (failure is error or failure.kind == "crash") and 0 < len(failure.nodes) < nodes:
             return await self._failure_alone() or failure
         if failure.nodes or nodes == 1:
@@ -196,7 +195,8 @@ class CheckRunner:
             summary = f"{failure.summary}; {outlier.summary}"
             return replace(outlier, kind=failure.kind, summary=summary, evidence=failure.evidence)
         advice = f"{network.why_no_culprit(nodes, standings)} {failure.advice}"
-        if standings and error:  # the set-up is at fault only if no two nodes work together
+        if standings and failure.kind == f"efa-{SECURITY_GROUP}":
+            # The set-up is at fault only if no two nodes work together.
             failure = replace(failure, severity=BAD_NODE if standings.good else MISCONFIGURED)
         if self.efas and not error and trial.hung and not (standings and standings.good):
             advice = f"Plain TCP works between the nodes. {SECURITY_GROUP_FIX} {advice}"
@@ -215,7 +215,8 @@ class CheckRunner:
                 merged.endings |= trial.endings
         if not merged.problems:
             return None
-        return self._efa_error(merged) or merged.failure(self._session.names)
+        failure = merged.failure(self._session.names)
+        return failure and transport.more_telling(failure, self._efa_error(merged))
 
     async def _measure_pairs(self) -> Standings:
         nodes = self._gang.own.nodes
@@ -265,7 +266,8 @@ class CheckRunner:
                 self._note([Finding(_P2P, WARNING, summary, stuck, advice)])
                 return True
         summary = f"the check hung inside {names.briefly(stuck)}, also with peer-to-peer off"
-        raise CheckEndedError(Finding("hang", BAD_NODE, summary, stuck, "A GPU or its bus is bad."))
+        finding = Finding("hang", BAD_NODE, summary, stuck, "A GPU or its bus is bad.")
+        raise CheckEndedError(with_warnings(finding, hung.endings))
 
     async def _stuck_inside(self, nodes: Sequence[int]) -> tuple[int, ...]:
         return tuple(each.nodes[0] for each in await self._try_alone(nodes) if not each.passed)

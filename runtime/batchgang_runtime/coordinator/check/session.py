@@ -45,6 +45,7 @@ class Session:
         self.everyone = gang.layout.nodes
         self.facts: dict[int, NodeFacts] = {}
         self.health: dict[int, GpuHealth] = {}
+        self.has_logs = False
         self.p2p_limit: str | None = None
         self.on_sweep_news: Callable[[CheckNews], None] = lambda _: None
         self._gang = gang
@@ -66,13 +67,14 @@ class Session:
                 if health:
                     self.health[node] = health
             case GpuHealth():
-                self.health[node] = message
+                self.health[node] = node_findings.both_readings(self.health.get(node), message)
             case CheckProcessFailed():
                 self._failures.setdefault(node, message)
             case check.PathsTried(unreachable):
                 self._unreachable[node] = unreachable
             case check.TrialEnded() if node in self._trials:
-                self._trials[node].endings[node] = message
+                self._trials[node].end(node, message)
+                self.has_logs |= message.has_logs
             # Once some nodes have ended a trial, the others' complaints are our doing.
             case CheckNews() if node in self._trials and not self._ending:
                 self._trials[node].add(now(), node, message)

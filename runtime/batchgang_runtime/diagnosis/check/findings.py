@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batchgang_runtime.model.check_summary import (
     BAD_NODE,
@@ -12,9 +12,13 @@ from batchgang_runtime.model.check_summary import (
 )
 from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.verdict import Cause, Verdict, bad_node, misconfigured
+from batchgang_runtime.protocol.check import TrialEnded
 
 CORRUPTION_ADVICE = "Data is being corrupted: do not train on these hosts."
 _NAMED_IN_FULL = 4
+_MOST_WARNINGS = 6
+
+Endings = Mapping[int, TrialEnded]  # by node
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,20 @@ def grouped(by_node: Mapping[int, str]) -> dict[str, tuple[int, ...]]:
     for node, text in sorted(by_node.items()):
         groups[text].append(node)
     return {text: tuple(nodes) for text, nodes in groups.items()}
+
+
+def with_warnings(finding: Finding, endings: Endings) -> Finding:
+    """Ends its evidence with NCCL's first warnings, those of the nodes that it names first."""
+    nodes_of: dict[str, set[int]] = defaultdict(set)
+    blamed = set(finding.nodes)
+    for node in sorted(endings, key=lambda node: (node not in blamed, node)):
+        for log in endings[node].logs:
+            for warning in log.warnings:
+                nodes_of[warning].add(node)
+    shown = list(nodes_of)[:_MOST_WARNINGS]
+    lines = [f"{numbered('node', nodes_of[warning])}: {warning}" for warning in shown]
+    own = [finding.evidence] if finding.evidence not in ("", *shown) else []
+    return replace(finding, evidence="\n".join([*own, *lines]))
 
 
 def verdict_of(finding: Finding, names: Names) -> Verdict:

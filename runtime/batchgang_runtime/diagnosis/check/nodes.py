@@ -109,10 +109,26 @@ def judge_health(health: Mapping[int, GpuHealth], names: Names) -> Iterator[Find
     for text, nodes in list(grouped(doubts).items())[:_MOST_FINDINGS]:
         summary, advice = f"{names.briefly(nodes)}: {text}", "It will set every rank's pace."
         yield Finding("gpu-health", WARNING, summary, nodes, advice)
-    if unread := tuple(sorted(node for node, each in health.items() if each.driver is None)):
-        summary = f"the GPUs' health was not checked on {names.briefly(unread)}"
+    unread = {node: each.error for node, each in health.items() if each.error or not each.driver}
+    for error, nodes in list(grouped(unread).items())[:_MOST_FINDINGS]:
+        summary = f"the GPUs' health was not checked on {names.briefly(nodes)}"
         advice = "Install nvidia-ml-py beside torch."
-        yield Finding("gpu-health", WARNING, summary, unread, advice)
+        if error:
+            summary += f": {error}"
+            advice = "Run nvidia-smi on the host, and look for Xid in its kernel log."
+        yield Finding("gpu-health", WARNING, summary, nodes, advice)
+
+
+def both_readings(earlier: GpuHealth | None, later: GpuHealth) -> GpuHealth:
+    """Each rank reads all its node's GPUs while it loads its own. What any of them saw counts."""
+    if earlier is None:
+        return later
+    return GpuHealth(
+        tuple(dict.fromkeys(earlier.faults + later.faults)),
+        tuple(dict.fromkeys(earlier.doubts + later.doubts)),
+        earlier.driver or later.driver,
+        earlier.error or later.error,
+    )
 
 
 def judge_speeds(

@@ -1,12 +1,20 @@
 """Whether EFA carried the traffic. No evidence is "unproved", never a pass."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from batchgang_runtime.diagnosis import efa_errors
-from batchgang_runtime.diagnosis.check.findings import Names
-from batchgang_runtime.diagnosis.efa_errors import EFA_ERRORS, NO_PATH
-from batchgang_runtime.model.check_summary import EFA, TCP, UNPROVED, WARNING, Finding
+from batchgang_runtime.diagnosis.check.findings import Endings, Names, with_warnings
+from batchgang_runtime.diagnosis.efa_errors import ABOUT_A_PEER, EFA_ERRORS, is_the_set_up
+from batchgang_runtime.model.check_summary import (
+    BAD_NODE,
+    EFA,
+    MISCONFIGURED,
+    TCP,
+    UNPROVED,
+    WARNING,
+    Finding,
+)
 from batchgang_runtime.model.fleet import HOST_SYS_DIR
 from batchgang_runtime.model.nccl_settings import PLUGIN_NAMES
 from batchgang_runtime.model.phrases import count, size
@@ -17,8 +25,6 @@ GPUDIRECT = "gpudirect"
 _IDLE_BYTES = 64 * 1024
 # The GPU types for which aws-ofi-nccl itself demands devices that can do GPUDirect.
 _NEEDS_GPUDIRECT = re.compile(r"(?!p5\.4xlarge)p([4-9]|\d\d).*|g7e\.(12|24|48)xlarge")
-
-Endings = Mapping[int, TrialEnded]  # by node
 
 
 def known_error(endings: Endings, names: Names) -> Finding | None:
@@ -32,10 +38,17 @@ def known_error(endings: Endings, names: Names) -> Finding | None:
         }
         if lines:
             nodes, line = tuple(lines), next(iter(lines.values()))
-            where, blamed = ("as seen from", ()) if kind == NO_PATH else ("on", nodes)
+            where, blamed = ("as seen from", ()) if kind in ABOUT_A_PEER else ("on", nodes)
             summary = f"EFA does not work {where} {names.briefly(nodes)}: {error.cause}"
-            return Finding(f"efa-{kind}", names.severity(nodes), summary, blamed, error.fix, line)
+            severity = MISCONFIGURED if is_the_set_up(kind, names.are_all(nodes)) else BAD_NODE
+            finding = Finding(f"efa-{kind}", severity, summary, blamed, error.fix, line)
+            return with_warnings(finding, endings)
     return None
+
+
+def more_telling(failure: Finding, error: Finding | None) -> Finding:
+    """An error that names no node never replaces a failure that does."""
+    return error if error and (error.nodes or not failure.nodes) else failure
 
 
 def seen_transport(endings: Endings) -> str:
@@ -55,7 +68,7 @@ def prove_efa(
         summary = f"NCCL uses {how} instead of EFA on {names.briefly(nodes)}"
         advice = "Unset any NCCL_NET and FI_PROVIDER of your own. " + EFA_ERRORS["plugin"].fix
         tcp = Finding("tcp", names.severity(nodes), summary, nodes, advice)
-        return TCP, [known_error(endings, names) or tcp]
+        return TCP, [known_error(endings, names) or with_warnings(tcp, endings)]
 
     found = list(_judge_counters(endings, message_bytes, names))
     fewest = {
@@ -70,8 +83,8 @@ def prove_efa(
     proved = (node for node in logs if sum(map(_proves_efa, logs[node])) == procs)
     if nodes := tuple(sorted({each.node for each in names.nodes} - set(proved))):
         summary = f"EFA is unproved: NCCL's log does not show it on {names.briefly(nodes)}"
-        advice = "Run with NCCL_DEBUG=INFO to read that log."
-        return UNPROVED, [*found, Finding("efa-unproved", WARNING, summary, nodes, advice)]
+        unproved = Finding("efa-unproved", WARNING, summary, nodes)
+        return UNPROVED, [*found, with_warnings(unproved, endings)]
     return UNPROVED if any(each.kind == "efa-unused" for each in found) else EFA, found
 
 
@@ -133,7 +146,7 @@ def _judge_counters(endings: Endings, message_bytes: int, names: Names) -> Itera
             f"the EFAs of {names.briefly(unused)} sent only {size(sent[unused[0]])} "
             f"during several all_reduces of {size(message_bytes)}"
         )
-        advice = "The data took another way. Run with NCCL_DEBUG=INFO to see which."
+        advice = "The data took another way. NCCL's log shows which."
         yield Finding("efa-unused", names.severity(unused), summary, unused, advice)
     idle = {
         node: [name for name, each in traffic[node].items() if each.sent_bytes < _IDLE_BYTES]

@@ -1,10 +1,11 @@
 """What the ranks of one trial have reported, and what follows from it. No I/O, no clock."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchgang_runtime.diagnosis.blame import SETTLE_S
-from batchgang_runtime.diagnosis.check.findings import CORRUPTION_ADVICE, Names
+from batchgang_runtime.diagnosis.check.findings import CORRUPTION_ADVICE, Names, with_warnings
+from batchgang_runtime.diagnosis.efa_errors import ABOUT_A_PEER
 from batchgang_runtime.model.check_summary import BAD_NODE, Finding
 from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.variables import CPU_ADVICE
@@ -65,6 +66,14 @@ class TrialRecord:
             case Figures():
                 self.figures = news
 
+    def end(self, node: int, ended: TrialEnded) -> None:
+        """A rank that crashed over a silent peer is a witness, not a culprit."""
+        self.endings[node] = ended
+        for local_rank, log in enumerate(ended.logs):
+            problem = self.problems.get((node, local_rank))
+            if problem and problem.stage == check.CRASHED and log.errors.keys() & ABOUT_A_PEER:
+                self.problems[node, local_rank] = replace(problem, stage=check.LOST_A_PEER)
+
     def deadline(self) -> float:
         """When to stop waiting and judge; it moves with every report."""
         if self.troubled_at is None:
@@ -80,8 +89,9 @@ class TrialRecord:
     def failure(self, names: Names) -> Finding | None:
         if self.passed:
             return None
-        if self.hung:
-            return self._hang(names)
+        return with_warnings(self._hang(names) if self.hung else self._problem(names), self.endings)
+
+    def _problem(self, names: Names) -> Finding:
         worst = self._worst()
         nodes = tuple(
             sorted({who[0] for who, each in self.problems.items() if each.stage == worst.stage})

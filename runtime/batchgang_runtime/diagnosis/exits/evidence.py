@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from batchgang_runtime.diagnosis.efa_errors import SILENT_PEER
 from batchgang_runtime.diagnosis.exits.tracebacks import (
     MESSAGE_LINES,
     Tail,
@@ -41,6 +42,7 @@ _ECHO = re.compile(
             r"Watchdog caught collective operation timeout",
             r"NCCL operation timed out|Aborting process on rank \d+ due to timeout",  # torch 2.15
             r"NCCL communicator was aborted",
+            SILENT_PEER,
         ]
     )
 )

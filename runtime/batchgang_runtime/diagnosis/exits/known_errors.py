@@ -6,7 +6,12 @@ To add one, add a row here and its text to docs/errors.md; a test keeps the two 
 import re
 from typing import NamedTuple
 
-from batchgang_runtime.diagnosis.efa_errors import EFA_ERRORS, WHILE_SEARCHING
+from batchgang_runtime.diagnosis.efa_errors import (
+    ABOUT_A_PEER,
+    EFA_ERRORS,
+    WHILE_SEARCHING,
+    find_errors,
+)
 
 HOST_MEMORY = "host-memory"
 SHAPES = "shapes"
@@ -25,7 +30,7 @@ _OWN_GPU = (
 
 _RAISED = {
     "duplicate-gpu": KnownError(
-        r"Duplicate GPU detected",
+        r"Duplicate GPU detected|Multiple Ranks are using the same GPU",
         "two ranks use the same GPU",
         f"{_OWN_GPU} Start no more ranks than there are GPUs, and give a command that starts its "
         "own workers --per-node.",
@@ -123,9 +128,10 @@ _RAISED = {
 }
 _LOGGED = {f"efa-{name}": KnownError(*row) for name, row in EFA_ERRORS.items()}
 KNOWN_ERRORS = _RAISED | _LOGGED
+# From a key to its kind of EFA error. A rank that ends with one of these only lost a peer.
+OF_A_SILENT_PEER = {f"efa-{kind}": kind for kind in ABOUT_A_PEER}
 
 _OF_NCCL = re.compile(r"NCCL error|nccl\w+(Error|Usage)|ProcessGroupNCCL|[Ll]ibfabric|NET/OFI")
-_ALWAYS_BAD = {key: row for key, row in _LOGGED.items() if key[4:] not in WHILE_SEARCHING}
 
 
 def recognise(error: str, log: str) -> str:
@@ -134,15 +140,17 @@ def recognise(error: str, log: str) -> str:
     NCCL's exceptions say little, so for those the `log` that came before is searched too.
     """
     last = error.rpartition("During handling of the above exception")[2]
-    searches = [(_RAISED, last), (_LOGGED, error)]
-    if _OF_NCCL.search(error):
-        of_nccl = "\n".join(line for line in log.splitlines() if "NCCL WARN" in line)
-        found_no_network = re.search(EFA_ERRORS["plugin"].pattern, error)
-        searches[1:1] = [(_RAISED, of_nccl), (_LOGGED if found_no_network else _ALWAYS_BAD, log)]
-    for rows, text in searches:
-        for key, row in rows.items():
+    log = log if _OF_NCCL.search(error) else ""
+    warnings = "\n".join(line for line in log.splitlines() if "NCCL WARN" in line)
+    for text in (last, warnings):
+        for key, row in _RAISED.items():
             if re.search(row.pattern, text, re.MULTILINE):
                 return key
+    raised = find_errors(error)
+    found_no_network = re.search(EFA_ERRORS["plugin"].pattern, error)
+    for kind in find_errors(f"{log}\n{error}"):
+        if found_no_network or kind in raised or kind not in WHILE_SEARCHING:
+            return f"efa-{kind}"
     return ""
 
 

@@ -1,6 +1,7 @@
 """Everything in the check that differs between a GPU and the CPU."""
 
 import os
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -36,23 +37,39 @@ class Device:
         sharers = int(os.environ["WORLD_SIZE" if all_here else "LOCAL_WORLD_SIZE"])
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * sharers)
 
-    def matmul_gflop_s(self, under_load: Callable[[], None]) -> float:
+    def under_load(self, after_s: float, look: Callable[[], None]) -> None:
+        """Multiplies for `after_s`, and goes on until `look`, in another thread, has returned."""
+        multiply, _ = self._matmuls()
+        multiply()  # the first call also loads cuBLAS
+        looking = threading.Timer(after_s, look)
+        looking.start()
+        while looking.is_alive():
+            multiply()
+
+    def matmul_gflop_s(self) -> float:
         """The best of three. On the CPU, time spent waiting for a core does not count."""
-        side, repeats, kind = (4096, 40, torch.float16) if self.is_gpu else (384, 3, torch.float32)
         clock = time.perf_counter if self.is_gpu else time.process_time
+        multiply, operations = self._matmuls()
+        seconds = []
+        for _ in range(3):
+            started = clock()
+            multiply()
+            seconds.append(clock() - started)
+        return operations / max(min(seconds), 1e-9) / 1e9
+
+    def _matmuls(self) -> tuple[Callable[[], None], int]:
+        """Some milliseconds of work, and its number of operations."""
+        side, repeats, kind = (4096, 40, torch.float16) if self.is_gpu else (384, 3, torch.float32)
         left = torch.rand(side, side, dtype=kind, device=self.name)
         product = torch.empty_like(left)
-        seconds = []
-        for turn in range(4):
-            self.synchronize()
-            started = clock()
+        self.synchronize()
+
+        def multiply() -> None:
             for _ in range(repeats):
                 torch.matmul(left, left, out=product)
-            if turn == 3:
-                under_load()
             self.synchronize()
-            seconds.append(clock() - started)
-        return 2 * side**3 * repeats / max(min(seconds[:3]), 1e-9) / 1e9
+
+        return multiply, 2 * side**3 * repeats
 
 
 def why_no_nccl() -> str | None:

@@ -2,10 +2,10 @@
 
 import os
 import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 from batchgang_runtime.diagnosis.exits.evidence import Evidence, examine
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
@@ -25,11 +25,11 @@ def tell_through(fd: int) -> Tell:
 
 
 class Fork:
-    def __init__(self, work: Callable[[Tell], None]) -> None:
+    def __init__(self, work: Callable[[Tell], None], output: Path) -> None:
         self.reaped = False
         self.output = ""  # once it is reaped
         self._unread = b""
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = output.open("w+b")
         self.news, writing = os.pipe()
         with warnings.catch_warnings():  # of threads: torch's are idle, and made to be forked
             warnings.simplefilter("ignore", DeprecationWarning)

@@ -12,6 +12,7 @@ from batchgang_runtime.system.processes.limits import allow_open_files
 from batchgang_runtime.workers.check import nvml
 from batchgang_runtime.workers.check.forks import Tell
 
+HEAT_S = 2.0  # throttling shows only under load, and heat takes time to build up
 _PROGRESS_INTERVAL_S = 0.5
 
 
@@ -63,13 +64,11 @@ def _take_part(backend: str, trial: Trial, local_rank: int, tell: Tell) -> None:
             told_at = time.monotonic()
             tell(RankNews(local_rank, check.MEASURING))
 
-    def read_health() -> None:
-        if backend == "nccl" and local_rank == 0:
-            tell(nvml.read_health(os.environ))  # throttling shows only under load
-
     device = devices.open_device(backend, local_rank)
     if trial.task == check.GANG:
-        tell(MatmulSpeed(local_rank, device.matmul_gflop_s(read_health)))
+        if backend == "nccl":
+            device.under_load(HEAT_S, lambda: tell(nvml.read_health(os.environ)))
+        tell(MatmulSpeed(local_rank, device.matmul_gflop_s()))
     tell(RankNews(local_rank, check.READY))
     leads = trial.node_rank == local_rank == 0
     if not leads:

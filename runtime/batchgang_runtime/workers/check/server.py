@@ -13,8 +13,6 @@ import selectors
 import signal
 import socket
 import sys
-import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -36,7 +34,7 @@ from batchgang_runtime.workers.check.nccl_log import read_nccl_log
 _PEER_GONE = re.compile(r"Connection (refused|reset)|No route to host|Broken pipe")
 
 
-def serve(backend: str, nodes: int) -> None:
+def serve(backend: str, nodes: int, log_folder: Path) -> None:
     news = os.dup(1)
     os.dup2(2, 1)  # libraries print
     gc.disable()  # collecting takes a fifth of torch's import, and finds nothing
@@ -52,8 +50,9 @@ def serve(backend: str, nodes: int) -> None:
         claim_port() as probe_port,
         socket.create_server(("", probe_port), backlog=nodes + 128) as listener,
     ):
-        server = _Server(backend, news, listener)
-        server.start(partial(facts.report_facts, backend, nodes, store_port, probe_port))
+        log_folder.mkdir(parents=True)
+        server = _Server(backend, news, listener, log_folder)
+        server.start(partial(facts.report_facts, backend, nodes, store_port, probe_port), "facts")
         server.run()
 
 
@@ -73,7 +72,9 @@ def _why_torch_is_unfit(backend: str) -> str | None:
 
 
 class _Server:
-    def __init__(self, backend: str, news: int, listener: socket.socket) -> None:
+    def __init__(self, backend: str, news: int, listener: socket.socket, log_folder: Path) -> None:
+        self._log_folder = log_folder
+        self._trials = 0
         self._backend = backend
         self._news = news
         self._tell = tell_through(news)
@@ -92,8 +93,8 @@ class _Server:
             for key, _ in self._selector.select()[:1]:  # one may close the others
                 key.data()
 
-    def start(self, work: "partial[None]", local_rank: int | None = None) -> Fork:
-        fork = Fork(work)
+    def start(self, work: "partial[None]", name: str, local_rank: int | None = None) -> Fork:
+        fork = Fork(work, self._log_folder / f"{name}.output.log")
         self._selector.register(
             fork.news, selectors.EVENT_READ, partial(self._on_news, fork, local_rank)
         )
@@ -110,7 +111,7 @@ class _Server:
         for line in lines:
             match wire.parse(line):
                 case TryPaths() as order:
-                    self.start(partial(paths.report_unreachable, order))
+                    self.start(partial(paths.report_unreachable, order), "paths")
                 case Trial() as order:
                     self._begin(order)
                 case EndTrial():
@@ -132,12 +133,13 @@ class _Server:
 
     def _begin(self, trial: Trial) -> None:
         self._counters = efa.read_counters(facts.sys_folder())
-        folder = Path(tempfile.gettempdir())
-        self._logs = [folder / f"nccl-{time.time_ns()}-{n}.log" for n in range(trial.procs)]
-        self._ranks = [
-            self.start(partial(rank.run_rank, self._backend, trial, local_rank, log), local_rank)
-            for local_rank, log in enumerate(self._logs)
-        ]
+        self._trials += 1
+        for local_rank in range(trial.procs):
+            name = f"trial-{self._trials}-{trial.task}-local-rank-{local_rank}"
+            log = self._log_folder / f"{name}.nccl.log"
+            work = partial(rank.run_rank, self._backend, trial, local_rank, log)
+            self._logs.append(log)
+            self._ranks.append(self.start(work, name, local_rank))
 
     def _end(self) -> None:
         running = [fork for fork in self._ranks if not fork.reaped]
@@ -146,12 +148,13 @@ class _Server:
             os.kill(fork.pid, signal.SIGKILL)
         for fork in running:
             fork.reap()
-        logs = []
+        logs, has_logs = [], False
         for fork, path in zip(self._ranks, self._logs, strict=True):
             text = (path.read_text(errors="replace") if path.exists() else "") + fork.output
             logs.append(read_nccl_log(text))
+            has_logs |= bool(text)
             if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
                 print(text, end="", file=sys.stderr, flush=True)
         traffic = efa.traffic_between(self._counters, efa.read_counters(facts.sys_folder()))
         self._ranks, self._logs = [], []
-        self._tell(TrialEnded(tuple(logs), traffic))
+        self._tell(TrialEnded(tuple(logs), traffic, has_logs))

@@ -1,0 +1,37 @@
+"""The logs of this node's checks. Those of the last that did not pass become outputs."""
+
+import shutil
+from pathlib import Path
+
+from batchgang_runtime.protocol.check import LOGS_FOLDER
+
+
+class CheckLogs:
+    """They wait in scratch until the job ends: some scripts refuse an output folder with files."""
+
+    def __init__(self, scratch: Path, node: int) -> None:
+        self._scratch = scratch
+        self._node = node
+        self._checks = 0
+        self._not_passed: list[Path] = []
+
+    def new_folder(self) -> Path:
+        """For the next check, whose process makes it."""
+        self._checks += 1
+        self._not_passed.append(self._scratch / f"check-{self._checks}")
+        return self._not_passed[-1]
+
+    def drop_latest(self) -> None:
+        del self._not_passed[-1:]
+
+    @property
+    def are_wanted(self) -> bool:
+        return bool(self._not_passed)
+
+    def copy_to(self, output_folder: Path) -> None:
+        """Blocks on the file system."""
+        target = output_folder / LOGS_FOLDER / f"node-{self._node}"
+        for log in self._not_passed[-1].glob("*.log"):
+            if log.stat().st_size:
+                target.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(log, target / log.name)
