@@ -73,10 +73,12 @@ def _state_folder(folder):
 
 
 def _serve(folder, empty):
-    from fake_aws.server import Server  # moto takes seconds to load: stale variables go first
+    # moto takes seconds to load, so the stale variables go first.
+    from fake_aws.iam.rights import DEPLOYER_KEY
+    from fake_aws.server import Server
 
     with Server() as server:
-        variables = {**aws_variables(server.endpoint, "AKIAFAKEAWS"), **QUIET_CDK}
+        variables = {**aws_variables(server.endpoint, DEPLOYER_KEY), **QUIET_CDK}
         if not empty:
             variables["BATCHGANG_CONFIG"] = str(shutil.copy(_CONFIG, folder / "batchgang.toml"))
             print(f"Deploying to {server.endpoint} with the CDK CLI.", flush=True)

@@ -12,6 +12,7 @@ import pytest
 
 from fake_aws import launch
 from fake_aws.handle import Aws
+from fake_aws.iam.handle import Iam
 
 _RUN_ID = os.environ.get("PYTEST_XDIST_TESTRUNUID")
 _FOLDER = Path(tempfile.gettempdir(), f"fake-aws-run-{_RUN_ID or os.getpid()}")
@@ -60,4 +61,14 @@ def aws(stand_in, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)  # it remembers an earlier test's key
     yield handle
-    handle.close()
+    try:
+        # The product passes over some denials in silence, so the test itself may not notice one.
+        denials = Iam(handle.env).denials()
+    finally:
+        handle.close()
+    assert not denials, f"IAM denied calls, and the test did not ask `iam.denials()`: {denials}"
+
+
+@pytest.fixture
+def iam(aws):
+    return Iam(aws.env)

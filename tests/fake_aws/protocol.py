@@ -23,6 +23,8 @@ _S3_ACTIONS = [  # method, whether the path has a key, a word of the query, acti
     ("POST", True, "uploadId", "CompleteMultipartUpload"),
     ("PUT", True, "uploadId", "UploadPart"),
     ("DELETE", True, "uploadId", "AbortMultipartUpload"),
+    ("GET", True, "uploadId", "ListParts"),
+    ("GET", False, "uploads", "ListMultipartUploads"),
     ("POST", False, "delete", "DeleteObjects"),
     ("GET", False, "list-type", "ListObjectsV2"),
 ]
@@ -73,10 +75,13 @@ def _operation(service, request, body):
 
 def _s3_operation(request):
     has_key = "/" in request.path.strip("/")
+    if "x-amz-copy-source" in request.headers:
+        return "UploadPartCopy" if "uploadId" in request.args else "CopyObject"
     for method, keyed, word, action in _S3_ACTIONS:
         if (method, keyed) == (request.method, has_key) and word in request.args:
             return action
-    return request.method.title() + ("Object" if has_key else "Bucket")
+    parts = [word.title() for word, value in request.args.items() if not value]  # as in ?tagging
+    return "".join([request.method.title(), "Object" if has_key else "Bucket", *parts])
 
 
 @functools.cache
@@ -106,15 +111,23 @@ def error_response(service, error):
     return json_response(body, error.status, {"X-Amzn-ErrorType": error.code})
 
 
+def denial(call, action, resource):
+    error = fault_error("deny", call)
+    return AwsError(error.code, _not_authorized(action, f" on resource: {resource}"), error.status)
+
+
+def _not_authorized(action, where=""):
+    return (
+        f"User: arn:aws:iam::123456789012:user/moto is not authorized to perform: {action}{where} "
+        f"because no identity-based policy allows the {action} action"
+    )
+
+
 def fault_error(how, call):
     """Each service has its own spelling of the same trouble."""
-    denied = (
-        f"User: arn:aws:iam::123456789012:user/moto is not authorized to perform: {call.action} "
-        f"because no identity-based policy allows the {call.action} action"
-    )
     messages = {
         "throttle": "Rate exceeded",
-        "deny": denied,
+        "deny": _not_authorized(call.action),
         "expire": "The security token included in the request is expired",
         "error": "An internal error occurred",
     }

@@ -1,4 +1,4 @@
-"""The front door: it records each call, injects faults, and answers or hands over to moto."""
+"""The front door: it records each call, injects faults, asks IAM, and answers or asks moto."""
 
 import contextlib
 import io
@@ -21,6 +21,8 @@ from werkzeug.serving import make_server
 from fake_aws import cloudformation, logs, pricing, quotas
 from fake_aws.batch import api as batch_api
 from fake_aws.control import control
+from fake_aws.iam.handle import IAM_PATH
+from fake_aws.iam.needs import Asked
 from fake_aws.protocol import (
     AwsError,
     error_response,
@@ -101,6 +103,9 @@ class Server:
         if request.path.startswith(CONTROL_PATH):
             key, _, command = request.path.removeprefix(CONTROL_PATH).partition("/")
             return json_response(control(self.tenant(key), command, json.loads(body)))
+        if request.path.startswith(IAM_PATH):
+            key, _, command = request.path.removeprefix(IAM_PATH).partition("/")
+            return json_response(getattr(self.tenant(key).rights, command)(**json.loads(body)))
         call = identify(request, body)
         if call is None:
             return self._moto
@@ -109,6 +114,10 @@ class Server:
             return self._answer(tenant, call, request, body)
 
         fault = tenant.admit(call.action, from_node, request.full_path.rstrip("?"), body)
+        if fault in (None, "drop_after"):
+            asked = Asked(call, request, body, tenant.jobs)
+            if refusal := tenant.rights.refusal(asked, from_node):
+                return refusal
         if fault in ("drop_before", "drop_after"):
             if fault == "drop_after":
                 self._answer(tenant, call, request, body)

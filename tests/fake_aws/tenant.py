@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from fake_aws.iam.rights import Rights
 from fake_aws.settings import Plan
 
 _KEPT_BODY_BYTES = 128 * 1024
@@ -37,6 +38,7 @@ class Tenant:
         self.shared = folder / "shared"
         self.server = server
         self.plan = Plan()
+        self.rights = Rights(key)
         self.jobs = {}
         self.definitions = []
         self.streams = {}  # by (group, name)

@@ -2,36 +2,31 @@
 
 import json
 import re
-from fnmatch import fnmatchcase
 
 import pytest
 from sample_configs import KEY, OWN, ROOT, SECRET, STARTER, WITHOUT_SHARED
 from synthesis import ACCOUNT, needs_cdk, synthesize
 
+from fake_aws.iam.policy import Need, Policy, listed
+from fake_aws.iam.reference import is_action
+
 pytestmark = needs_cdk
 
 BUCKET = "arn:aws:s3:::<data/bucket>"
-ALWAYS, NEVER = [{}], []
-TAGGING = [{"StringEquals": {"aws:RequestTag/batchgang:cluster": "research"}}]
-TAGGED = [{"StringEquals": {"aws:ResourceTag/batchgang:cluster": "research"}}]
+ALWAYS, NEVER = True, False
+TAGGING, TAGGED = "aws:RequestTag/batchgang:cluster", "aws:ResourceTag/batchgang:cluster"
 
 
 def arn(service, resource):
     return f"arn:aws:{service}:us-east-1:{ACCOUNT}:{resource}"
 
 
-def listed(value):
-    return value if isinstance(value, list) else [value]
+OWN_DEFINITION = arn("batch", "job-definition/batchgang-image_research_1")
 
 
-def conditions_to_allow(policy, action, resource):
-    return [
-        each.get("Condition", {})
-        for each in policy["PolicyDocument"]["Statement"]
-        if each["Effect"] == "Allow"
-        and any(fnmatchcase(action, pattern) for pattern in listed(each["Action"]))
-        and any(fnmatchcase(resource, pattern) for pattern in listed(each["Resource"]))
-    ]
+def allows(policy, action, resource, context=None):
+    statements = policy["PolicyDocument"]["Statement"]
+    return Policy(statements).allows(Need(action, resource, context or {}))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +56,7 @@ def conditions_to_allow(policy, action, resource):
 )
 def test_what_a_job_may_do(action, resource, expected):
     policy = synthesize(OWN).cluster.one("IAM::Policy", "JobRole")
-    assert conditions_to_allow(policy, action, resource) == expected
+    assert allows(policy, action, resource) == expected
 
 
 def test_by_default_a_job_gets_only_its_clusters_bucket():
@@ -75,16 +70,9 @@ def test_by_default_a_job_gets_only_its_clusters_bucket():
 @pytest.mark.parametrize(
     ("action", "resource", "expected"),
     [
-        ("batch:SubmitJob", arn("batch", "job-queue/batchgang_research_cpu"), TAGGING),
-        ("batch:SubmitJob", arn("batch", "job-definition/batchgang_research_cpu:7"), TAGGING),
-        ("batch:SubmitJob", arn("batch", "job-queue/batchgang_research-2_cpu"), NEVER),
-        ("batch:TagResource", arn("batch", "job/1234"), TAGGING),
-        ("batch:TerminateJob", arn("batch", "job/1234"), TAGGED),
-        (
-            "batch:RegisterJobDefinition",
-            arn("batch", "job-definition/batchgang-image_research_1"),
-            [{"BoolIfExists": {"batch:Privileged": "false"}}],
-        ),
+        ("batch:SubmitJob", arn("batch", "job-queue/batchgang_research_cpu"), NEVER),
+        ("batch:TerminateJob", arn("batch", "job/1234"), NEVER),
+        ("batch:RegisterJobDefinition", OWN_DEFINITION, ALWAYS),
         ("batch:RegisterJobDefinition", arn("batch", "job-definition/batchgang_research_a"), NEVER),
         ("batch:UpdateComputeEnvironment", "*", NEVER),
         ("batch:DescribeJobs", "*", ALWAYS),
@@ -102,7 +90,7 @@ def test_by_default_a_job_gets_only_its_clusters_bucket():
         ("s3:ListBucket", "arn:aws:s3:::datasets-private", NEVER),
         ("s3:PutObject", f"{BUCKET}/jobs/claims/a.json", ALWAYS),
         ("secretsmanager:GetSecretValue", SECRET, NEVER),
-        ("kms:GenerateDataKey", KEY, [{"StringLike": {"kms:ViaService": "s3.*"}}]),
+        ("kms:GenerateDataKey", KEY, NEVER),
         ("ecr:DescribeImages", arn("ecr", "repository/batchgang/research"), ALWAYS),
         ("ecr:PutImage", arn("ecr", "repository/batchgang/research"), NEVER),
         ("ssm:GetParameters", arn("ssm", "parameter/cdk-bootstrap/hnb659fds/version"), ALWAYS),
@@ -110,7 +98,31 @@ def test_by_default_a_job_gets_only_its_clusters_bucket():
 )
 def test_what_a_submitter_may_do(action, resource, expected):
     policy = synthesize(OWN).cluster.one("IAM::ManagedPolicy")
-    assert conditions_to_allow(policy, action, resource) == expected
+    assert allows(policy, action, resource) == expected
+
+
+@pytest.mark.parametrize(
+    ("action", "resource", "key", "right", "wrong"),
+    [
+        ("batch:SubmitJob", "job-queue/batchgang_research_cpu", TAGGING, "research", "other"),
+        ("batch:SubmitJob", "job-definition/batchgang_research_a:7", TAGGING, "research", "other"),
+        ("batch:TagResource", "job/1234", TAGGING, "research", "research-2"),
+        ("batch:TerminateJob", "job/1234", TAGGED, "research", "other"),
+        ("batch:RegisterJobDefinition", OWN_DEFINITION, "batch:Privileged", "false", "true"),
+        ("kms:GenerateDataKey", KEY, "kms:ViaService", "s3.us-east-1.amazonaws.com", "ssm.a"),
+    ],
+)
+def test_what_a_submitter_may_do_on_a_condition(action, resource, key, right, wrong):
+    policy = synthesize(OWN).cluster.one("IAM::ManagedPolicy")
+    resource = resource if resource.startswith("arn:") else arn("batch", resource)
+    assert allows(policy, action, resource, {key: right})
+    assert not allows(policy, action, resource, {key: wrong})
+
+
+def test_the_right_tag_opens_no_other_clusters_queue():
+    policy = synthesize(OWN).cluster.one("IAM::ManagedPolicy")
+    queue = arn("batch", "job-queue/batchgang_research-2_cpu")
+    assert not allows(policy, "batch:SubmitJob", queue, {TAGGING: "research"})
 
 
 def test_the_submitter_policy_has_every_call_that_the_command_makes():
@@ -130,12 +142,21 @@ def test_the_submitter_policy_has_every_call_that_the_command_makes():
     assert made - allowed == set()
 
 
+def test_iam_knows_every_action_in_the_policies():
+    """IAM takes a misspelt action without a word."""
+    cluster = synthesize(OWN).cluster
+    for policy in (cluster.one("IAM::ManagedPolicy"), cluster.one("IAM::Policy", "JobRole")):
+        statements = policy["PolicyDocument"]["Statement"]
+        actions = [action for each in statements for action in listed(each["Action"])]
+        assert actions and [action for action in actions if not is_action(action)] == []
+
+
 def test_a_submitter_passes_only_the_job_role_and_elsewhere_only_reads():
     cluster = synthesize(OWN).cluster
     policy = cluster.one("IAM::ManagedPolicy")
     for role, expected in (("JobRole", ALWAYS), ("HostRole", NEVER)):
         role_arn = cluster.one("IAM::Role", role).ref("Arn")
-        assert conditions_to_allow(policy, "iam:PassRole", role_arn) == expected
+        assert allows(policy, "iam:PassRole", role_arn) == expected
     (anywhere,) = [
         each for each in policy["PolicyDocument"]["Statement"] if each["Resource"] == "*"
     ]
@@ -158,7 +179,7 @@ def test_a_long_access_list_fits_the_description_and_the_submitter_policy():
     pages = [json.loads(values[f"access/{n}"])["readable"] for n in range(2)]
     assert pages[0] + pages[1] == locations
     policy = cluster.one("IAM::ManagedPolicy", "SubmitterPolicy")
-    assert conditions_to_allow(policy, "s3:ListBucket", f"arn:aws:s3:::{'bucket-' * 4}0") == ALWAYS
+    assert allows(policy, "s3:ListBucket", f"arn:aws:s3:::{'bucket-' * 4}0") == ALWAYS
     # The bucket's, log group's and role's real names are longer than their stand-ins here.
     assert len(json.dumps(policy["PolicyDocument"], separators=(",", ":"))) < 6144 - 400
 

@@ -13,6 +13,12 @@ from fake_aws.handle import Aws
 QUEUE = "batchgang_fake_cpu"
 
 
+@pytest.fixture(autouse=True)
+def administrator(iam):
+    """test_stand_in_rights.py is about the policies."""
+    iam.act_as("administrator")
+
+
 def client(service):
     """As the code under test would make one: from the environment."""
     return boto3.client(service, config=Config(retries={"total_max_attempts": 1}))

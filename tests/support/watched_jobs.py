@@ -5,6 +5,7 @@ import uuid
 
 from batchgang.aws.identity import USER_TAG, name_in_arn
 from batchgang.watch.jobs.record import Job
+from batchgang_infra.names import CLUSTER_TAG
 from batchgang_runtime.model.job_file import JOB_URL, JobPlace
 from batchgang_runtime.model.report import Report
 
@@ -20,6 +21,7 @@ def submit_with_place(aws, nodes=2, fleet="cpu", **request):
     """A job that is marked as `batchgang submit` marks its own. Returns its id and its place."""
     place = JobPlace(aws.cluster["bucket"], f"jobs/{uuid.uuid4()}/")
     tags = {USER_TAG: name_in_arn(aws.client("sts").get_caller_identity()["Arn"])}
+    tags[CLUSTER_TAG] = aws.cluster["name"]
     return aws.submit(["true"], nodes, fleet, {JOB_URL: place.url}, tags=tags, **request), place
 
 

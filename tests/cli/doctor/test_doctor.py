@@ -37,7 +37,9 @@ def doctor(batchgang):
 
 
 @pytest.fixture
-def undeployed(aws, doctor):
+def undeployed(aws, iam, doctor):
+    iam.act_as("administrator")  # there is no submitter policy before the deploy
+
     def run(more=""):
         (aws.folder / "batchgang.toml").write_text(CONFIG.format(name="planned") + more)
         return doctor("--cluster", "planned")

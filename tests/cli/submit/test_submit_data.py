@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -73,11 +74,12 @@ def test_a_user_who_may_not_list_is_warned_and_goes_on(aws, client, url, caplog)
     assert f"you may not list {url}/set" in caplog.text
 
 
-def test_a_bucket_in_another_region_is_warned_of(aws, client, caplog, monkeypatch):
-    bucket, s3 = str(uuid.uuid4()), aws.client("s3")
-    s3.create_bucket(Bucket=bucket, CreateBucketConfiguration={"LocationConstraint": "eu-west-1"})
+def test_a_bucket_in_another_region_is_warned_of(aws, client, caplog):
+    bucket, s3 = "fake-datasets", aws.client("s3")  # among the cluster's read_buckets
+    with suppress(s3.exceptions.BucketAlreadyOwnedByYou):
+        place = {"LocationConstraint": "eu-west-1"}
+        s3.create_bucket(Bucket=bucket, CreateBucketConfiguration=place)
     s3.put_object(Bucket=bucket, Key="a", Body=b"x")
-    monkeypatch.setattr(data, "readable_locations", lambda *_: [bucket])
     submit(client, f"d=s3://{bucket}")
     assert "is in eu-west-1, so each node fetches it through the NAT at $0.045" in caplog.text
     large = Contents(1, 100 * 2**30)

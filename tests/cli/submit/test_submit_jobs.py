@@ -4,6 +4,7 @@ import json
 import signal
 import uuid
 import zipfile
+from contextlib import suppress
 
 from support.fake_gpus import LOADED, NO_CUDA, NO_NETWORK, NO_TORCH, logged
 from support.gang import NO_CHECK, python, wait_until
@@ -21,6 +22,14 @@ def downloaded(aws, name):
     done = aws.run("download", "--to", target)
     assert done.returncode == 0, done.stderr
     return sorted(path.read_bytes() for path in target.rglob(name))
+
+
+def store_secret(aws, name, value):
+    """Its name must be among the cluster's [access] secrets, so an earlier run may have made it."""
+    secrets = aws.client("secretsmanager")
+    with suppress(secrets.exceptions.ResourceExistsException):
+        secrets.create_secret(Name=name, SecretString="none yet")
+    secrets.put_secret_value(SecretId=name, SecretString=value)
 
 
 def test_training_on_three_nodes_from_init_to_download(aws):
@@ -57,8 +66,8 @@ def test_a_failed_checks_logs_are_downloaded(aws):
 def test_the_command_its_variables_and_its_folder_arrive_intact(aws):
     odd = ["", "Ref::x", "'\"`$(id)` \\", "a\nb\r", "naïve 数据 🙂", "--", "--help", "x" * 50_000]
     odd.append("\udcff")  # a byte that is not UTF-8
-    secret_id, value = f"test-{uuid.uuid4()}", uuid.uuid4().hex
-    aws.client("secretsmanager").create_secret(Name=secret_id, SecretString=value)
+    secret_id, value = "fake/token", uuid.uuid4().hex
+    store_secret(aws, secret_id, value)
     (aws.folder / "bin").mkdir()
     (aws.folder / "bin/show.py").write_text(
         "#!/usr/bin/env python\n"

@@ -6,9 +6,10 @@ import uuid
 from support.gang import NO_CHECK, NOTHING, TRAIN
 
 
-def test_nodes_share_a_users_folder_and_leave_it_as_it_was(gang, aws):
+def test_nodes_share_a_users_folder_and_leave_it_as_it_was(gang, aws, iam):
     bucket, s3 = f"data-{uuid.uuid4().hex}", aws.client("s3")
     s3.create_bucket(Bucket=bucket)
+    iam.allow(["s3:GetObject", "s3:ListBucket"], f"arn:aws:s3:::{bucket}*")  # it is the user's own
     s3.put_object(Bucket=bucket, Key="set/sub/a", Body=b"from S3\n")
     env = {name: value for name, value in aws.env.items() if name.startswith("AWS_")}
     env["BATCHGANG_SCRATCH_DIR"] = str(gang.folder / "scratch")

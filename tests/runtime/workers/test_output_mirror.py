@@ -73,7 +73,8 @@ def engine(request, monkeypatch):
 
 
 @pytest.fixture
-def mirror(aws, tmp_path, monkeypatch):
+def mirror(aws, iam, tmp_path, monkeypatch):
+    iam.act_as("job")
     monkeypatch.setattr(outputs, "_FIRST_PAUSE_S", 0.01)
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     return Mirror(aws, tmp_path)

@@ -21,6 +21,7 @@ from batchgang_runtime.workers.s3.aws import client
 from batchgang_runtime.workers.s3.boto_engine import BotoEngine
 from batchgang_runtime.workers.s3.crt_engine import Address, CrtEngine, locate
 from batchgang_runtime.workers.s3.store import Listed, Store
+from fake_aws.iam.handle import Iam
 
 MIB = 2**20
 
@@ -32,7 +33,8 @@ def engine(request, monkeypatch):
 
 
 def stored(aws, objects):
-    bucket, prefix, s3 = aws.cluster["bucket"], f"data/{uuid.uuid4()}/", aws.client("s3")
+    Iam(aws.env).act_as("job")
+    bucket, prefix, s3 = aws.cluster["bucket"], f"jobs/{uuid.uuid4()}/", aws.client("s3")
     for name, content in objects.items():
         s3.put_object(Bucket=bucket, Key=prefix + name, Body=content)
     store = Store(bucket)
@@ -55,7 +57,7 @@ def test_any_key_and_any_size_arrive(aws, engine, tmp_path):
 def test_each_error_is_one_files_own(aws, engine, tmp_path, size, capfd):
     store, listed = stored(aws, dict.fromkeys(["changed", "full", "good", "lost"], b"1" * size))
     aws.client("s3").put_object(Bucket=aws.cluster["bucket"], Key=listed["changed"].key, Body=b"2")
-    listed["gone"] = Listed("no/such/key", size, "0")
+    listed["gone"] = Listed("jobs/no/such/key", size, "0")
     paths = {"full": "/dev/full", "lost": f"{tmp_path}/no/folder"}
     files = [(each, paths.get(name, f"{tmp_path}/{name}")) for name, each in listed.items()]
     done = dict(store.download(files, bool))

@@ -129,7 +129,8 @@ def test_a_file_that_is_rewritten_in_place_is_not_read_torn(rewritten):
             snapshot.read(4)
 
 
-def test_a_long_report_reaches_s3_with_no_disk(aws):
+def test_a_long_report_reaches_s3_with_no_disk(aws, iam):
+    iam.act_as("job")
     key, bucket = f"jobs/{uuid.uuid4()}", aws.cluster["bucket"]
     node = f"""
 import asyncio, resource
