@@ -33,7 +33,8 @@ _THROTTLED = {
     "TooManyRequestsException",
 }
 _NO_CONNECTION = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
-_SIGN_IN = "sign in (`aws sso login` or `aws configure`), or set AWS_PROFILE"
+_LOG_IN = "run `aws login`, with --profile if you use one"
+_SIGN_IN = "sign in (`aws login`, `aws sso login` or `aws configure`), or set AWS_PROFILE"
 
 
 class AwsError(ConfigError):
@@ -81,6 +82,10 @@ def diagnose(error: BotoError) -> tuple[str, str]:
         return "no AWS credentials were found", _SIGN_IN
     if isinstance(error, boto.SSOError | boto.TokenRetrievalError):
         return "your AWS SSO session has expired or is missing", "run `aws sso login`"
+    if isinstance(error, boto.LoginError):
+        return _diagnose_login(error)
+    if isinstance(error, boto.MissingDependencyException):
+        return _one_line(str(error)).rstrip("."), "install batchgang with its dependencies"
     if isinstance(error, boto.PartialCredentialsError | boto.CredentialRetrievalError):
         return f"your AWS credentials cannot be used ({_one_line(str(error))})", _SIGN_IN
     if isinstance(error, boto.ProfileNotFound):
@@ -92,6 +97,19 @@ def diagnose(error: BotoError) -> tuple[str, str]:
             return f"TLS to {host} failed", "behind a proxy that inspects it, set AWS_CA_BUNDLE"
         return f"no answer from AWS{host and f' at {host}'}", "check your network and the region"
     return _one_line(str(error)), ""
+
+
+def _diagnose_login(error: boto.LoginError) -> tuple[str, str]:
+    if isinstance(error, boto.LoginInsufficientPermissions):
+        return (
+            "AWS denied signin:CreateOAuth2Token, which renews your `aws login` session",
+            "ask an administrator for it",
+        )
+    if isinstance(error, boto.LoginRefreshRequired):
+        return "your `aws login` session has expired", _LOG_IN
+    if isinstance(error, boto.LoginTokenLoadError):
+        return "your `aws login` session is missing or damaged", _LOG_IN
+    return "AWS would not renew your `aws login` session", _LOG_IN
 
 
 def _diagnose_refusal(error: boto.ClientError) -> tuple[str, str]:

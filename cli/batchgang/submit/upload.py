@@ -2,6 +2,7 @@
 
 import tempfile
 
+from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 from rich.filesize import decimal
 
@@ -11,6 +12,9 @@ from batchgang.notices import Notices
 from batchgang.submit.archive import code_key, pack
 from batchgang.submit.folder import Listing
 from batchgang_runtime.model.phrases import count
+
+# On some instance types boto3 would take awscrt's engine, which bypasses our client's settings.
+_TRANSFER = TransferConfig(preferred_transfer_client="classic")
 
 
 def upload_folder(aws: Aws, bucket: str, listing: Listing, notices: Notices) -> str:
@@ -26,7 +30,7 @@ def upload_folder(aws: Aws, bucket: str, listing: Listing, notices: Notices) -> 
         size = file.tell()
         file.seek(0)
         with notices.progress("uploading", size) as advance:
-            aws.s3.upload_fileobj(file, bucket, key, Callback=advance)
+            aws.s3.upload_fileobj(file, bucket, key, Callback=advance, Config=_TRANSFER)
     notices.say(f"uploaded the folder ({what})")
     return key
 
