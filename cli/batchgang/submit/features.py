@@ -7,6 +7,7 @@ from batchgang.submit.spec import JobSpec
 from batchgang_infra.names import UNKNOWN_FEATURES
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import JobOptions
+from batchgang_runtime.model.secret_reference import SecretReference
 from batchgang_runtime.model.variables import OUTPUT_DIR
 
 Features = Sequence[str] | None  # None where only the node can tell
@@ -30,17 +31,24 @@ def needed_features(spec: JobSpec, options: JobOptions) -> list[str]:
         "setup": options.setup,
         "setup_timeout": options.setup and options.setup_timeout != JobOptions().setup_timeout,
         "from": spec.copy_checkpoints,
+        "secret_key": any(
+            SecretReference.parse(each).secret_id != each for each in spec.secrets.values()
+        ),
     }
     return [feature for feature, value in used.items() if value]
 
 
 def refuse_missing_features(needs: Sequence[str], features: Features, fleet: str) -> None:
-    if flags := ["--" + each.replace("_", "-") for each in needs if lacks(features, each)]:
+    if flags := [_flag(each) for each in needs if lacks(features, each)]:
         raise ConfigError(
             f"the image of fleet {fleet} has an older batchgang, which would ignore "
             + ", ".join(flags),
             "Run `cdk deploy --all` with this batchgang to deploy again.",
         )
+
+
+def _flag(feature: str) -> str:
+    return "the key in --secret" if feature == "secret_key" else "--" + feature.replace("_", "-")
 
 
 def lost_files_warning(

@@ -12,6 +12,7 @@ from batchgang.aws.limits import MOST_ATTEMPTS
 from batchgang_infra.names import TAG_TEXT
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import OPTIONS, read_options, resolve_options
+from batchgang_runtime.model.secret_reference import SecretReference
 
 DEFAULT_RETRIES = 1
 MAX_RETRIES = MOST_ATTEMPTS - 1
@@ -134,8 +135,12 @@ def _check_secret(name: str, secret: str, env: Mapping[str, str]) -> None:
     if name in env:
         raise ConfigError(f"{name} is given by both --env and --secret")
     advice = "Store the value with `aws secretsmanager create-secret`, and pass its name."
-    if not re.fullmatch(r"(arn:[\w:-]+:)?[\w/+=.@!-]{1,1024}", secret, re.ASCII):
-        raise ConfigError(f"--secret {name} needs a secret's name or ARN after the =", advice)
+    secret_id = SecretReference.parse(secret).secret_id
+    if not re.fullmatch(r"(arn(:[\w-]*){5}:)?[\w/+=.@!-]{1,1024}", secret_id, re.ASCII):
+        raise ConfigError(
+            f"--secret {name} needs a secret's name or ARN after the =",
+            f"{advice} For one key of a JSON secret, pass {name}=ID:KEY:: with all three colons.",
+        )
     if os.environ.get(name) == secret:
         raise ConfigError(f"--secret {name} was given the value of ${name}, not an id", advice)
 

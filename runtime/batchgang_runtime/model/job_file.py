@@ -20,6 +20,7 @@ FEATURES = (
     "setup_timeout",
     "from",
     "links",
+    "secret_key",
 )
 
 # A job that needs a feature has version 2, so that the first release refuses it too.

@@ -68,6 +68,7 @@ def test_the_command_its_variables_and_its_folder_arrive_intact(aws):
     odd.append("\udcff")  # a byte that is not UTF-8
     secret_id, value = "fake/token", uuid.uuid4().hex
     store_secret(aws, secret_id, value)
+    store_secret(aws, "fake/keys", keys := json.dumps({"WHOLE": value}))
     (aws.folder / "bin").mkdir()
     (aws.folder / "bin/show.py").write_text(
         "#!/usr/bin/env python\n"
@@ -80,6 +81,7 @@ def test_the_command_its_variables_and_its_folder_arrive_intact(aws):
     (aws.folder / "show").symlink_to("bin/show.py")
     (aws.folder / ".env").write_text(f"TOKEN={value}")
     flags = [f"--env=V{n}={text}" for n, text in enumerate(odd)] + [f"--secret=TOKEN={secret_id}"]
+    flags += ["--secret=WHOLE=fake/keys", "--secret=PART=fake/keys:WHOLE::"]
     done = submit(aws, "--nodes", 2, *NO_CHECK, *flags, "--", "./show", *odd)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"[rank {rank}] hello from {rank}" in done.stdout for rank in (0, 1))
@@ -88,6 +90,8 @@ def test_the_command_its_variables_and_its_folder_arrive_intact(aws):
     for arguments, environ, files in seen:
         assert arguments == odd == [environ[f"V{n}"] for n in range(len(odd))]
         assert (environ["TOKEN"], files) == (value, ["bin", "show"])
+        assert (environ["WHOLE"], environ["PART"]) == (keys, value)
+    assert "--secret WHOLE=fake/keys:WHOLE::" in done.stdout + done.stderr
     job = aws.jobs()[0]
     said = [done.stdout, done.stderr, aws.requests(), aws.describe(job), aws.describe(job, 1)]
     assert value not in str([*said, aws.lines(job, 0), aws.lines(job, 1)])

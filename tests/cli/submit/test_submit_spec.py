@@ -17,6 +17,8 @@ from batchgang_runtime.model.errors import ConfigError
         ({"env": {"BATCHGANG_GRACE": "5"}}, "use --grace"),
         ({"env": {"A": ""}, "secrets": {"A": "id"}}, "both --env and --secret"),
         ({"secrets": {"A": ""}}, "name or ARN"),
+        ({"secrets": {"A": "tokens:hf"}}, "name or ARN"),
+        ({"secrets": {"A": "arn:aws:secretsmanager:us-east-1:1:secret:a:hf"}}, "name or ARN"),
         ({"tags": {"batchgang:user": "x"}}, "are taken"),
         ({"tags": {"a": "b,c"}}, "letters, digits"),
         ({"nodes": 0}, "--nodes is 0"),

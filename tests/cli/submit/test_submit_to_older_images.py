@@ -50,7 +50,8 @@ def test_an_old_cluster_refuses_new_options_and_runs_the_rest_as_before(as_relea
     refused = plan("--output", "out", "--data", "d=s3://bucket/a")
     assert refused.returncode == 78 and "would ignore --output, --data\n" in refused.stderr
     assert "deploy again" in refused.stderr
-    plain = plan()
+    assert "would ignore the key in --secret\n" in plan("--secret", "A=a:key::").stderr
+    plain = plan("--secret", "A=arn:aws:secretsmanager:us-east-1:123456789012:secret:a-AbCdEf")
     assert (job_file(plain)["version"], job_file(plain)["links"]) == (1, {})
     assert plain.stderr.count("will not come back") == 1
     assert "left out (links that lead out of the folder): data" in plain.stderr

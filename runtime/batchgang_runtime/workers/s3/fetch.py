@@ -8,6 +8,7 @@ from pathlib import Path
 from batchgang_runtime.model.job_file import FEATURES, JobFile, JobPlace
 from batchgang_runtime.protocol.files import Problem, TransferError
 from batchgang_runtime.workers.s3.aws import Progress, client, explained
+from batchgang_runtime.workers.s3.secret_variables import read_secret
 from batchgang_runtime.workers.s3.store import Listed, Store
 from batchgang_runtime.workers.s3.unpack import unpack
 
@@ -27,7 +28,7 @@ def fetch_job(url: str, folder: str) -> dict[str, object]:
     except ValueError as why:
         advice = "Submit with the version of batchgang that built the image, or deploy again."
         raise TransferError(Problem(f"{url}job.json cannot be used: {why}", advice)) from None
-    secrets = {name: _secret(name, secret_id) for name, secret_id in job.secrets.items()}
+    secrets = {name: read_secret(name, text) for name, text in job.secrets.items()}
     if job.code_key:
         with (
             explained(f"downloading s3://{place.bucket}/{job.code_key}", _S3_ADVICE),
@@ -53,15 +54,3 @@ def await_request(bucket: str, key: str, answered: str) -> str:
             if request and request != answered:
                 return request
         time.sleep(_POLL_S)
-
-
-def _secret(name: str, secret_id: str) -> str:
-    advice = "Check the id, and that it is among [access] secrets in batchgang.toml."
-    with explained(f"reading the secret {secret_id} for {name}", advice):
-        region = secret_id.split(":")[3] if secret_id.count(":") > 5 else None
-        answer = client("secretsmanager", region).get_secret_value(SecretId=secret_id)
-    value = answer.get("SecretString")
-    if not isinstance(value, str) or "\0" in value:
-        summary = f"the secret {secret_id} is not text, so it cannot be the variable {name}"
-        raise TransferError(Problem(summary, "Store it as a string."))
-    return value
