@@ -37,6 +37,7 @@ def allows(policy, action, resource, context=None):
         ("s3:PutObject", f"{BUCKET}/jobs/a/report.json", ALWAYS),
         ("s3:GetObject", f"{BUCKET}/other", NEVER),
         ("s3:ListBucket", BUCKET, ALWAYS),
+        ("s3:ListBucketMultipartUploads", BUCKET, ALWAYS),
         ("s3:GetObject", "arn:aws:s3:::datasets/a/b", ALWAYS),
         ("s3:ListBucket", "arn:aws:s3:::datasets", ALWAYS),
         ("s3:PutObject", "arn:aws:s3:::datasets/a/b", NEVER),

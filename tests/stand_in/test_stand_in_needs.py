@@ -38,8 +38,7 @@ def asked(operation, bucket):
     if name == "DeleteObjects":
         body = b"<Delete><Object><Key>a</Key></Object></Delete>"
     headers = {"x-amz-server-side-encryption-aws-kms-key-id": "a"}
-    query = {"prefix": "a"} if name == "ListObjectsV2" else {}
-    request = Request.from_values(f"/{bucket}/a", query_string=query, headers=headers)
+    request = Request.from_values(f"/{bucket}/a", query_string="prefix=a", headers=headers)
     return Asked(Call("key", "us-east-1", service, name), request, body, {})
 
 

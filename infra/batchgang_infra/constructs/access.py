@@ -81,6 +81,9 @@ def _job_rights(config: ClusterConfig, stores: Stores) -> list[iam.PolicyStateme
     access = config.access
     rights = _in_s3([f"{stores.bucket}/{CODE_PREFIX}", *access.read_buckets], _READ)
     rights += _in_s3([f"{stores.bucket}/{JOBS_PREFIX}", *access.write_buckets], _EDIT)
+    # To discard the parts that a killed upload has left, which bill until then.
+    own_bucket = f"arn:{Aws.PARTITION}:s3:::{stores.bucket}"
+    rights.append(_allow(["s3:ListBucketMultipartUploads"], [own_bucket]))
     if access.secrets:
         # Secrets Manager ends an ARN with six random characters.
         arns = [

@@ -165,7 +165,8 @@ def _on_object(action):
 
 def _on_bucket(action):
     def needs(asked):
-        context = {"s3:prefix": prefix} if (prefix := asked.request.args.get("prefix")) else {}
+        prefix = asked.request.args.get("prefix")
+        context = {"s3:prefix": prefix} if prefix and action == "s3:ListBucket" else {}
         return [Need(action, f"arn:aws:s3:::{asked.place[0]}", context)]
 
     return needs
