@@ -60,7 +60,9 @@ def test_a_failed_checks_logs_are_downloaded(aws):
     done = submit(aws, "--nodes", 2, "--env=PYTHONPATH=.", "--", "true")
     assert done.returncode == 78, done.stdout + done.stderr
     assert NO_CUDA in done.stderr and "batchgang-check/" in done.stderr
-    assert downloaded(aws, "batchgang-check/node-*/trial-1-*.nccl.log") == [log.encode()] * 2
+    assert set(downloaded(aws, "*.nccl.log")) == {log.encode()}
+    kept = aws.folder.with_name("downloaded").rglob("batchgang-check/*/*.nccl.log")
+    assert {each.parent.name for each in kept} == {"node-0", "node-1"}
 
 
 def test_the_command_its_variables_and_its_folder_arrive_intact(aws):

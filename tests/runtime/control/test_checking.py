@@ -7,7 +7,7 @@ import pytest
 
 from batchgang_runtime.agent import machine
 from batchgang_runtime.model.bench_options import BenchOptions
-from batchgang_runtime.protocol.check import GANG, Trial
+from batchgang_runtime.protocol.check import GANG, LOST_A_PEER, WRONG_SUMS, Trial
 from batchgang_runtime.workers.check.rank import variables
 from support.in_memory.machine import FakeCheck
 
@@ -48,6 +48,33 @@ def test_too_little_bandwidth_stops_the_job_unless_it_only_warns(in_memory, mode
     assert "cannot single one out" in said
     assert [bool(node.ranks) for node in job.nodes] == [mode == "warn"] * 2
     assert job.report.check.passed is False
+
+
+def test_when_all_are_slow_none_is_singled_out(in_memory):
+    job = in_memory(3, check="strict", min_bandwidth=9000).start()
+    assert job.wait() == [75] * 3
+    assert job.blame == ("bad_node", 75, [])
+    assert "single one out" in job.main.verdict
+
+
+@pytest.mark.parametrize(
+    "fault", [{"check_crashes": True}, {"trial_problem": lambda _: WRONG_SUMS}]
+)
+def test_a_failed_check_names_the_node_and_nothing_trains(in_memory, fault):
+    job = in_memory(2, check="strict")
+    vars(job.nodes[1].behaviour).update(fault)
+    assert job.start().wait() == [75, 75]
+    assert job.blame == ("bad_node", 75, [(1, None)])
+    assert not any(node.ranks for node in job.nodes)
+
+
+def test_the_node_that_breaks_the_gang_is_found_by_pairs(in_memory):
+    """It fails the way a victim would, so only pairs can tell."""
+    job = in_memory(3, check="strict")
+    job.nodes[2].behaviour.trial_problem = lambda _: LOST_A_PEER
+    assert job.start().wait() == [75] * 3
+    assert job.blame == ("bad_node", 75, [(2, None)])
+    assert "every pair with node 2 (10.0.0.3) hangs or fails" in job.main.verdict
 
 
 def test_a_check_that_hangs_stops_the_job(in_memory):
@@ -98,6 +125,13 @@ def test_the_bandwidth_test_starts_no_rank_and_has_a_row_for_each_scope(in_memor
     assert [row.scope for row in job.report.bench.rows] == ["node", "network", "gang"]
     assert "3 measurements on 2 nodes, all verified" in job.main.verdict
     assert not any(node.ranks for node in job.nodes)
+
+
+def test_sizes_that_are_left_out_do_not_fail_the_bandwidth_test(in_memory):
+    job = in_memory(2, bench=BenchOptions())
+    job.main.behaviour.sweep_note = "larger sizes do not fit in memory"
+    assert job.start().wait() == [0, 0]
+    assert "warning: larger sizes do not fit in memory" in job.main.output
 
 
 def test_a_bandwidth_test_whose_check_breaks_off_fails_even_if_the_check_only_warns(in_memory):

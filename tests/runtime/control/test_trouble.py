@@ -81,6 +81,15 @@ def test_a_main_node_that_hears_no_one_blames_itself(in_memory):
     assert (job.blame, job.cause) == (("bad_node", 75, [(0, None)]), "main_node_lost")
 
 
+@pytest.mark.parametrize("cut", [2, 0], ids=["a child", "the main node"])
+def test_a_partitioned_node_is_named_and_stops_by_itself(in_memory, cut):
+    job = in_memory(3, node_timeout=3).start().until_training()
+    job.nodes[cut].cut_off()
+    assert job.wait() == [75, 75, 75]
+    assert job.blame == ("bad_node", 75, [(cut, None)])
+    assert "the main node (node 0) was lost" in job.nodes[2].verdict
+
+
 def test_children_stop_and_upload_by_themselves_when_main_is_killed(in_memory):
     job = in_memory(3, submitted=True).start().until_training()
     job.main.kill()

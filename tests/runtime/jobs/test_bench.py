@@ -5,6 +5,7 @@ import pytest
 
 from batchgang_runtime.model.bench import COLLECTIVES
 from support.gang import BIN, exit_codes
+from support.in_process import command_in
 
 CORRUPT_AN_ALLTOALL = """
 import torch.distributed as dist
@@ -63,19 +64,16 @@ def test_groups_that_share_a_link_add_up_to_its_rate(gang, network):
     assert 0.0070 < rates["network"] < 0.0135
 
 
-def test_a_wrong_result_fails_it_even_if_the_check_only_warns(gang):
-    env = gang.sabotage_check(CORRUPT_AN_ALLTOALL)
-    run = gang.single([], "--bench", "--procs", "2", "-e", "1K", "--check", "warn", env=env)
+def test_wrong_results_are_counted_large_sizes_left_out_and_slow_runs_do_not_pile_up(gang):
+    env = gang.sabotage_check(QUEUE_LIKE_A_GPU + CORRUPT_AN_ALLTOALL)
+    words = ("--bench", "--procs", "2", "--collectives", "alltoall,broadcast", "--check", "warn")
+    run = gang.single([], *words, "-b", "1M", "-e", "1024G", "-f", str(2**20), env=env)
     assert run.wait() == 75
     assert "4 elements were wrong in alltoall" in run.verdict
-
-
-def test_sizes_that_do_not_fit_are_left_out_and_slow_runs_do_not_pile_up(gang):
-    env = gang.sabotage_check(QUEUE_LIKE_A_GPU)
-    words = ("--bench", "--procs", "2", "--collectives", "broadcast")
-    run = gang.single([], *words, "-b", "1M", "-e", "1024G", "-f", str(2**20), env=env)
-    assert run.wait() == 0, run.output
-    assert [row["size_bytes"] for row in gang.report["bench"]["rows"]] == [2**20]
+    rows = {
+        (row["collective"], row["size_bytes"], row["wrong"]) for row in gang.report["bench"]["rows"]
+    }
+    assert rows == {("alltoall", 2**20, 4), ("broadcast", 2**20, 0)}
     assert "do not fit in memory" in run.output
 
 
@@ -89,8 +87,8 @@ def test_sizes_that_do_not_fit_are_left_out_and_slow_runs_do_not_pile_up(gang):
         (["--local", "--html", "no/such/page.html"], "cannot write --html"),
     ],
 )
-def test_bad_input_is_refused_before_anything_runs(gang, words, said):
-    run = bench(gang, *words)
-    assert run.wait() == 78
-    assert said in run.output
-    assert "starting" not in run.output
+def test_bad_input_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys, words, said):
+    done = command_in(tmp_path, monkeypatch, capsys)("bench", *words)
+    assert done.returncode == 78
+    assert said in done.stderr
+    assert "starting" not in done.stdout + done.stderr

@@ -3,7 +3,8 @@ import sys
 import pytest
 
 from batchgang_runtime.system.scripts import CHECK_WORKER
-from support.gang import TRAIN, exit_codes
+from support.fake_gpus import NO_TORCH
+from support.gang import TRAIN
 
 CORRUPT_ONE_SUM = """
 import torch.distributed as dist
@@ -18,51 +19,35 @@ device.open_device = lambda *_: time.sleep(600)
 """
 
 
-def with_one_sabotaged(gang, code, *options):
-    sabotage = gang.sabotage_check(code)
-    return [gang.node(0, 2, TRAIN, *options), gang.node(1, 2, TRAIN, *options, env=sabotage)]
-
-
-def trained(runs):
-    return ["] training" in run.output for run in runs]
-
-
-def test_the_check_runs_before_the_command_and_is_reported(gang):
-    runs = gang.nodes(2, TRAIN, "--min-bandwidth", "0.0001")
-    assert exit_codes(runs) == [0, 0]
-    assert runs[0].output.index("check passed") < runs[0].output.index("] training")
-    check = gang.report["check"]
-    assert (check["passed"], check["backend"], check["transport"]) == (True, "gloo", "tcp")
-    assert check["busbw_gb_s"] == check["network_gb_s"] > 0
-
-
-def test_a_single_process_claims_no_bandwidth(gang):
-    run = gang.single(TRAIN, "--min-bandwidth", "5")
+def test_a_single_process_claims_no_bandwidth_and_a_shell_gets_a_python_with_torch(gang):
+    gang.program("python", f'exec {sys.executable} -S "$@"')
+    run = gang.single(["sh", "-c", "true"], "--min-bandwidth", "5")
     assert run.wait() == 0
+    assert gang.report["check"]["passed"]
     assert "--min-bandwidth has no effect on a single node" in run.output
     assert gang.report["check"]["busbw_gb_s"] is gang.report["check"]["network_gb_s"] is None
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "said"),
+    ("sabotage", "code", "said"),
     [
-        (CORRUPT_ONE_SUM, "1 of 262144 sums were wrong"),
-        ("os.abort()", "killed by SIGABRT"),
-        ("os._exit(0)", "exited with code 0"),
+        (CORRUPT_ONE_SUM, 75, "1 of 262144 sums were wrong"),
+        ("os.abort()", 78, "killed by SIGABRT"),
+        ("os._exit(0)", 78, "exited with code 0"),
     ],
     ids=["wrong sum", "crash", "silent exit"],
 )
-def test_a_failed_check_names_the_node_and_nothing_trains(gang, sabotage, said):
-    runs = with_one_sabotaged(gang, sabotage)
-    assert exit_codes(runs) == [75, 75]
-    assert gang.blame == ("bad_node", 75, [(1, None)])
-    assert said in runs[0].verdict
-    assert trained(runs) == [False, False]
+def test_a_failed_check_says_why_and_nothing_trains(gang, sabotage, code, said):
+    run = gang.single(TRAIN, "--procs", "2", env=gang.sabotage_check(sabotage))
+    assert run.wait() == code
+    assert gang.blame[2] == [(0, None)]
+    assert said in run.verdict
+    assert "] training" not in run.output
 
 
 def test_warn_goes_on_after_a_hang_with_nothing_of_the_check_left(gang):
     look = ["sh", "-c", "echo training; while [ ! -e go ]; do sleep 0.05; done"]
-    sabotage = gang.sabotage_check(NEVER_OPEN_A_DEVICE)
+    sabotage = gang.sabotage_check(NO_TORCH + NEVER_OPEN_A_DEVICE)
     run = gang.single(look, "--check", "warn", "--check-timeout", "0.1", env=sabotage)
     run.wait_for("] training")
     assert not [each for each in gang.processes() if CHECK_WORKER in each.info["cmdline"]]
@@ -78,7 +63,7 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_that_says_why(gang):
     assert run.wait() == 78
     assert "CPU-only build" in run.verdict or "cannot use GPU 0" in run.verdict
     assert gang.report["check"]["backend"] == "nccl"
-    assert trained([run]) == [False]
+    assert "] training" not in run.output
 
 
 def test_the_check_uses_the_commands_own_python(gang):
@@ -88,9 +73,3 @@ def test_the_check_uses_the_commands_own_python(gang):
     assert "torch is not installed" in run.verdict
     assert "pip install torch" in run.verdict
     assert gang.single([bare, "-c", "pass"], "--check-python", sys.executable).wait() == 0
-
-
-def test_a_shell_command_is_checked_with_the_first_python_that_has_torch(gang):
-    gang.program("python", f'exec {sys.executable} -S "$@"')
-    assert gang.single(["sh", "-c", "true"]).wait() == 0
-    assert gang.report["check"]["passed"]

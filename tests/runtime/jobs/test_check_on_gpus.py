@@ -57,10 +57,10 @@ def test_a_failed_check_leaves_its_whole_logs_in_the_outputs(gang):
     assert "batchgang-check/" in run.verdict
     [kept] = gang.folder.glob("batchgang-runs/*/output/batchgang-check")
     assert str(kept.parent.relative_to(gang.folder)) in run.output
-    for node in range(2):
-        name = f"node-{node}/trial-1-gang-local-rank-0"
-        assert (kept / f"{name}.nccl.log").read_text() == log
-        assert "RuntimeError: invalid usage" in (kept / f"{name}.output.log").read_text()
+    for node in range(2):  # a slow one fails only in the second trial, alone
+        *_, nccl, output = sorted(kept.glob(f"node-{node}/trial-?-gang-local-rank-0.*.log"))
+        assert nccl.read_text() == log
+        assert "RuntimeError: invalid usage" in output.read_text()
 
 
 def test_a_rank_whose_log_alone_tells_of_a_silent_peer_is_not_blamed(gang):

@@ -1,9 +1,7 @@
 import subprocess
 
-import pytest
-
 from batchgang_runtime.system.network.interfaces import Interface, nccl_choice
-from support.gang import NO_CHECK, PRINT_ENVIRONMENT, SLEEP, exit_codes, script
+from support.gang import NO_CHECK, PRINT_ENVIRONMENT, SLEEP, TRAIN, exit_codes, script
 from support.network import DEAD_END
 
 
@@ -15,15 +13,15 @@ def start(gang, network, hosts, command, *options, main=0, env=None):
     ]
 
 
-@pytest.mark.parametrize("name_resolves_to", ["127.0.1.1", None, DEAD_END])
-def test_gloo_connects_whatever_the_host_name_resolves_to(gang, network, name_resolves_to):
+def test_gloo_connects_whatever_the_host_name_resolves_to(gang, network):
     hosts = [
-        network.add_host(host, name_resolves_to=name_resolves_to, interface=name)
-        for host, name in enumerate(["eth0", "ens5"])
+        network.add_host(0, name_resolves_to="127.0.1.1"),
+        network.add_host(1, name_resolves_to=DEAD_END, interface="ens5"),
+        network.add_host(2, name_resolves_to=None),
     ]
-    runs = start(gang, network, hosts, script("all_reduce.py"), main=1)
-    assert exit_codes(runs) == [0, 0]
-    assert all("sum 3" in run.output for run in runs)
+    runs = start(gang, network, hosts, script("all_reduce.py"), *NO_CHECK, main=1)
+    assert exit_codes(runs) == [0, 0, 0]
+    assert all("sum 6" in run.output for run in runs)
     assert f"through ens5 ({network.address(1)})" in runs[1].output
 
 
@@ -70,21 +68,15 @@ def test_the_check_fails_over_a_dead_end(gang, network):
     assert "] up" not in runs[0].output
 
 
-def test_the_check_reads_a_shaped_link(gang, network):
-    hosts = [network.add_host(host, mbit=100) for host in range(2)]
-    runs = start(gang, network, hosts, SLEEP, "--min-bandwidth", "0.05")
-    assert exit_codes(runs) == [75, 75]
+def test_the_check_runs_before_the_command_and_reads_a_shaped_link(gang, network):
+    hosts = [
+        network.add_host(0, name_resolves_to="127.0.1.1", mbit=100),
+        network.add_host(1, name_resolves_to=DEAD_END, interface="ens5", mbit=100),
+    ]
+    runs = start(gang, network, hosts, TRAIN, "--min-bandwidth", "0.0001", main=1)
+    assert exit_codes(runs) == [0, 0]
+    assert runs[1].output.index("check passed") < runs[1].output.index("] training")
+    check = gang.report["check"]
+    assert (check["passed"], check["backend"], check["transport"]) == (True, "gloo", "tcp")
     # Wide enough for a busy machine, narrow enough to catch bits for bytes or a factor of two.
-    assert 0.0070 < gang.report["check"]["network_gb_s"] < 0.0135
-
-
-@pytest.mark.parametrize("cut", [2, 0], ids=["a child", "the main node"])
-def test_a_partitioned_node_is_named_and_stops_by_itself(gang, network, cut):
-    hosts = [network.add_host(host) for host in range(3)]
-    runs = start(gang, network, hosts, SLEEP, *NO_CHECK, "--node-timeout", "3")
-    for run in runs:
-        run.wait_for("] up")
-    network.unplug(cut)
-    assert exit_codes(runs) == [75, 75, 75]
-    assert gang.blame == ("bad_node", 75, [(cut, None)])
-    assert "the main node (node 0) was lost" in runs[2].verdict
+    assert 0.0070 < check["busbw_gb_s"] == check["network_gb_s"] < 0.0135

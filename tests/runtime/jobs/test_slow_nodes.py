@@ -26,14 +26,6 @@ def test_two_slow_nodes_of_eight_are_named_and_nothing_trains(gang, network):
     assert not any("] training" in run.output for run in runs)
 
 
-def test_when_all_are_slow_none_is_singled_out(gang, network):
-    hosts = [network.add_host(host, mbit=50) for host in range(3)]
-    runs = start(gang, network, hosts, "--min-bandwidth", "0.1")
-    assert exit_codes(runs) == [75] * 3
-    assert gang.blame == ("bad_node", 75, [])
-    assert "single one out" in runs[0].verdict
-
-
 def test_a_blocked_path_between_two_children_is_named(gang, network):
     hosts = [network.add_host(host) for host in range(3)]
     network.block(1, 2)
@@ -41,15 +33,3 @@ def test_a_blocked_path_between_two_children_is_named(gang, network):
     assert exit_codes(runs) == [75] * 3
     assert gang.blame == ("bad_node", 75, [(1, None), (2, None)])
     assert "TCP is blocked between node 1" in runs[0].verdict
-
-
-def test_the_node_that_breaks_the_gang_is_found_by_pairs(gang):
-    """It fails the way a victim would, so only pairs can tell."""
-    echo = "RuntimeError('Connection closed by peer')"
-    sick = gang.sabotage_check(
-        f"import torch.distributed as d\ndef fail(*a, **k): raise {echo}\nd.all_reduce = fail"
-    )
-    runs = [gang.node(n, 3, TRAIN, env=sick if n == 2 else None) for n in range(3)]
-    assert exit_codes(runs) == [75] * 3
-    assert gang.blame == ("bad_node", 75, [(2, None)])
-    assert "every pair with node 2 (127.0.0.1) hangs or fails" in runs[0].verdict

@@ -30,7 +30,7 @@ class Behaviour:
     check_needs_p2p_limit: str | None = None  # or it hangs
     trial_problem: Callable[[check.Trial], str | None] = lambda _: None  # of its ranks here
     health: check.GpuHealth | None = None  # as read under load
-    wrong: int = 0  # elements, in the bandwidth test
+    sweep_note: str = ""
     facts: dict = field(default_factory=dict)  # more fields of NodeFacts
     nccl_log: str = ""  # of each rank of a trial
     traffic: dict = field(default_factory=dict)  # what the EFAs count in a trial
@@ -137,8 +137,8 @@ class FakeCheck(_Processes):
         rate = behaviour.gb_s
         if plan is None:
             return [check.Figures(2**20, rate, rate)]
-        what = plan.scope, plan.collectives[0], plan.sizes[0]
-        return [check.Row(*what, 1.0, rate, rate, behaviour.wrong)]
+        row = check.Row(plan.scope, plan.collectives[0], plan.sizes[0], 1.0, rate, rate, 0)
+        return [row, *map(check.SweepNote, filter(None, [behaviour.sweep_note]))]
 
     def _say(self, after_s, *news):
         def say():
