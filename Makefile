@@ -17,8 +17,10 @@ test-quick: $(TOOLS)
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 # Installs nothing: it runs in the Python that has the machine's own torch, and pytest.
+BACKEND = nccl
+LOGS = gpu-logs
 test-gpu:
-	PYTHONPATH="$(CURDIR)/runtime" $(PYTHON) -m pytest -c tests/gpu/pytest.ini tests/gpu $(ARGS)
+	TEST_BACKEND="$(BACKEND)" TEST_LOGS="$(LOGS)" $(PYTHON) -m pytest -c tests/gpu/pytest.ini tests/gpu $(ARGS)
 
 # Not in CI: it builds an image of over 5 GB. With CI set, a missing tool is a failure, not a skip.
 test-gpu-image: .venv/.dev-installed

@@ -14,9 +14,11 @@ fault = sys.argv[1] if sys.argv[2:] == [str(rank)] else None
 
 if fault == "raise-before-init":
     raise FileNotFoundError("no such data set")
-dist.init_process_group("gloo")
+backend = os.environ.get("TEST_BACKEND", "gloo")
+dist.init_process_group(backend)
 # After a fault too: a gloo thread that is still running as Python shuts down can abort the process.
-atexit.register(dist.destroy_process_group)
+if backend == "gloo":
+    atexit.register(dist.destroy_process_group)
 
 for step in range(10):
     if step == 5:
@@ -30,7 +32,9 @@ for step in range(10):
             dist.destroy_process_group()
             time.sleep(2)
             os._exit(7)
-    total = torch.tensor([rank + 1])
+        if fault == "linger-after-victims":  # as a crash closes them, with no word to the peers
+            os.execvp("sh", ["sh", "-c", "sleep 3; exit 7"])
+    total = torch.tensor([rank + 1], device="cuda" if backend == "nccl" else "cpu")
     dist.all_reduce(total)
     assert total.item() == world_size * (world_size + 1) // 2
 

@@ -1,4 +1,7 @@
-"""Rank 1 keeps rank 0 waiting while it works, in each way for SECONDS. Usage: ... SECONDS"""
+"""Trains with DDP. Between steps, rank 1 keeps rank 0 waiting while it works, in one way each time.
+
+Usage: hang_slow_work.py SECONDS. TEST_BACKEND=nccl puts it on the GPU.
+"""
 
 import os
 import socket
@@ -8,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 SECONDS = float(sys.argv[1])
@@ -47,7 +51,10 @@ def receive():
         repeat(lambda: (far.send(bytes(4096)), near.recv(8192)))
 
 
-dist.init_process_group("gloo")
+backend = os.environ.get("TEST_BACKEND", "gloo")
+device = "cuda" if backend == "nccl" else "cpu"
+dist.init_process_group(backend)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
 for work in (
     compute,
     lambda: repeat(lambda: print(".")),
@@ -55,8 +62,13 @@ for work in (
     read_in_a_child,
     receive,
 ):
+    model(torch.full([4], dist.get_rank() + 1.0, device=device)).sum().backward()
+    getattr(torch, device).synchronize()
     if dist.get_rank() == 1:
         work()
     dist.barrier()
+assert model.module.weight.grad.tolist() == [[5 * 1.5] * 4]  # five steps of the ranks' mean
+print("trained on", dist.get_backend())
+del model
 time.sleep(SECONDS)  # both, so that nobody waits
 dist.destroy_process_group()

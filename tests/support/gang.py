@@ -4,13 +4,12 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
 import uuid
 from pathlib import Path
-
-import psutil
 
 from batchgang_runtime.system.network.ports import claim_port
 
@@ -81,6 +80,8 @@ class Run:
 
 
 class Gang:
+    node_program = (BIN / "batchgang-node",)
+
     def __init__(self, folder):
         self.folder = folder
         self.report_file = folder / "report.json"
@@ -106,16 +107,15 @@ class Gang:
 
     def __exit__(self, *error):
         unfinished = [run for run in self._runs if run.process.poll() is None]
-        left = self.processes()
-        described = [process.info["cmdline"] for process in left]
-        for process in left:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        left = self.leftovers()
+        for pid in left:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
         for run in unfinished:
             run.process.kill()
             run.process.wait()
         self._stack.close()
-        assert not described, "processes were left behind"
+        assert not left, "processes were left behind"
 
     @property
     def report(self):
@@ -128,7 +128,13 @@ class Gang:
         culprits = [(each["node"], each["rank"]) for each in report["culprits"]]
         return report["outcome"], report["exit_code"], culprits
 
+    def leftovers(self):
+        """Command lines by pid."""
+        return {each.pid: each.info["cmdline"] for each in self.processes()}
+
     def processes(self):
+        import psutil  # tests/gpu runs without it
+
         return [
             process
             for process in psutil.process_iter(["environ", "cmdline"])
@@ -147,7 +153,7 @@ class Gang:
 
     def single(self, command, *options, env=None, prefix=(), **popen):
         flags = ["--port", str(self.port), "--report", str(self.report_file), *options]
-        return self.start([*prefix, BIN / "batchgang-node", *flags, "--", *command], env, **popen)
+        return self.start([*prefix, *self.node_program, *flags, "--", *command], env, **popen)
 
     def node(self, index, count, command, *options, main=0, address="127.0.0.1", env=None, **more):
         variables = {

@@ -32,6 +32,8 @@ STORIES = {
         2, "called barrier at <barrier>", "1 rank waits in all_reduce #9", "backward"
     ),
     "async": _story(2, "is idle at <asleep>", at="spin"),
+    "recv": _story(2, "is idle at <asleep>", "1 rank waits in recv", "recv"),
+    "after a send": _story(2, "is idle at <asleep>", "1 rank waits in all_reduce #4"),
     "subgroup": _story(
         2, "is idle at <asleep>", "1 rank waits in all_reduce #4 of ranks 0, 1", "subgroup"
     ),

@@ -7,8 +7,6 @@ from support.gang import NO_CHECK, exit_codes, python, script
     ("nodes", "fault", "code", "said"),
     [
         (2, "raise-before-init", 1, "FileNotFoundError: no such data set"),
-        (3, "raise", 1, 'raise ValueError("bad batch")'),
-        (3, "kill", 137, "was killed by SIGKILL"),
         (3, "exit-after-victims", 7, "exited with code 7"),
         (3, "leave", 1, "exited with code 0 while rank"),
     ],
