@@ -1,9 +1,13 @@
 """The server's side of the controls that `handle.py` offers to tests."""
 
+import uuid
+from datetime import timedelta
 from fnmatch import fnmatchcase
 
+from moto.s3.models import s3_backends
+
 from fake_aws.batch.resources import RESOURCES
-from fake_aws.settings import Plan
+from fake_aws.settings import ACCOUNT, Plan
 from fake_aws.tenant import Fault
 
 _PATIENCE_S = 60
@@ -14,6 +18,12 @@ def control(tenant, command, arguments):
         return {"result": getattr(Controls(tenant), command)(**arguments)}
     except (LookupError, TypeError, ValueError) as mistake:
         return {"mistake": repr(mistake)}
+
+
+def _objects(bucket, prefix):
+    backend = s3_backends[ACCOUNT]["aws"]
+    names = [name for name in list(backend.buckets[bucket].keys) if name.startswith(prefix)]
+    return filter(None, (backend.get_object(bucket, name) for name in names))
 
 
 class Controls:
@@ -86,10 +96,25 @@ class Controls:
         task.container.exit(code)
         task.ended.wait(_PATIENCE_S)
 
-    def lose_host(self, job, node):
+    def lose_host(self, job, node, orderly):
         task = self._running(job, node)
-        task.lose_host()
+        task.lose_host(orderly)
         task.ended.wait(_PATIENCE_S)
+
+    def forget(self, job):
+        """As if eight days had passed since its end."""
+        self._tenant.jobs[job].thread.join(_PATIENCE_S)
+        del self._tenant.jobs[job]
+        for bucket in list(s3_backends[ACCOUNT]["aws"].buckets.values()):
+            for stored in _objects(bucket.name, ""):
+                if job in stored.name:
+                    stored.last_modified -= timedelta(days=8)
+
+    def encrypt(self, bucket, prefix):
+        """Under SSE-KMS an ETag is no digest of the content."""
+        for stored in _objects(bucket, prefix):
+            stored._etag = uuid.uuid4().hex + "".join(stored.etag.strip('"').partition("-")[1:])
+            stored.encryption = "aws:kms"
 
     def _running(self, job, node):
         task = self._tenant.jobs[job].tasks[node][-1]

@@ -14,7 +14,7 @@ import boto3
 from botocore.config import Config
 
 from batchgang_infra.names import Names
-from fake_aws.settings import CLUSTER, CONTROL_PATH, FAULTS, REGION, TEST_KEY
+from fake_aws.settings import ACCOUNT, CLUSTER, CONTROL_PATH, FAULTS, REGION, TEST_KEY
 from support.gang import BIN, PATIENCE_S, Run, wait_until
 
 ENDED = ("SUCCEEDED", "FAILED")
@@ -130,8 +130,18 @@ class Aws:
     def exit(self, job, node, code):
         self._control_node("exit", job, node, code=code)
 
-    def lose_host(self, job, node):
-        self._control_node("lose_host", job, node)
+    def lose_host(self, job, node, orderly=False):
+        self._control_node("lose_host", job, node, orderly=orderly)
+
+    def forget(self, job):
+        self._control("forget", job=job)
+
+    def encrypt(self, bucket, prefix):
+        self._control("encrypt", bucket=bucket, prefix=prefix)
+
+    def sign_in(self, role, session):
+        arn = f"arn:aws:sts::{ACCOUNT}:assumed-role/{role}/{session}"
+        self.reply("sts:GetCallerIdentity", {"Account": ACCOUNT, "UserId": session, "Arn": arn})
 
     def fail(self, action, how, times=None, skip=0, every=1, nodes=False):
         assert how in FAULTS

@@ -5,6 +5,7 @@ import heapq
 import itertools
 import threading
 import time
+from collections import Counter
 from typing import NamedTuple
 
 from moto.logs.models import logs_backends
@@ -36,6 +37,7 @@ class Stream:
         self.plan = plan
         self.created = now_ms() + int(plan.log_delay_s * 1000)
         self.events = []  # in time order
+        self.repeats = Counter()  # by token, how often FilterLogEvents was given it
         self._lock = threading.Lock()
 
     def write(self, line, timestamp=None):
@@ -49,9 +51,11 @@ class Stream:
     def between(self, request, end_included):
         """The range of indexes that the request's startTime and endTime select."""
         start, end = request.get("startTime", 0), request.get("endTime", float("inf"))
+        readable_ms = now_ms() - self.plan.event_delay_s * 1000
+        readable = bisect.bisect_right(self.events, readable_ms, key=lambda each: each.ingested)
         return (
             bisect.bisect_left(self.events, (start,)),
-            bisect.bisect_left(self.events, (end + end_included,)),
+            min(bisect.bisect_left(self.events, (end + end_included,)), readable),
         )
 
 
@@ -91,6 +95,12 @@ def filter_log_events(tenant, region, request):
         for name, stream in _streams(tenant, region, request).items()
         if (name in names if names else name.startswith(prefix))
     ]
+    if names and len(streams) < len(set(names)):
+        raise AwsError("ResourceNotFoundException", "The specified log stream does not exist.")
+    if (token := request.get("nextToken")) and streams:
+        streams[0].repeats[token] += 1
+        if streams[0].repeats[token] % (streams[0].plan.repeated_tokens + 1):
+            return {"events": [], "nextToken": token}
     _, timestamp, serial, empties = _read_token(request, ("f", 0, 0, 0))
 
     def unread(stream):

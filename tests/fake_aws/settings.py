@@ -26,11 +26,16 @@ class Plan:
     late_nodes: dict = field(default_factory=dict)
     missing_nodes: list = field(default_factory=list)
     failed_pulls: list = field(default_factory=list)
+    lost_while_starting: list = field(default_factory=list)
+    starts_after_main: list = field(default_factory=list)
     faulty_attempts: list | None = None
-    own_attempts: bool = False
+    own_attempts: bool = True
+    unseen_s: float = 0
     log_delay_s: float = 0
+    event_delay_s: float = 0
     page_size: int = 10_000
     empty_pages: int = 0
+    repeated_tokens: int = 1
     task_properties: bool = False
     state_s: float = 0.05
     grace_s: float = 30

@@ -17,12 +17,12 @@ def a_job(status="RUNNING", **changes):
     return Job(status=status, **{**usual, "nodes": 4, "place": PLACE, **changes})
 
 
-def submit_with_place(aws, nodes=2, fleet="cpu", **request):
+def submit_with_place(aws, nodes=2, fleet="cpu", command=("true",), **request):
     """A job that is marked as `batchgang submit` marks its own. Returns its id and its place."""
     place = JobPlace(aws.cluster["bucket"], f"jobs/{uuid.uuid4()}/")
     tags = {USER_TAG: name_in_arn(aws.client("sts").get_caller_identity()["Arn"])}
     tags[CLUSTER_TAG] = aws.cluster["name"]
-    return aws.submit(["true"], nodes, fleet, {JOB_URL: place.url}, tags=tags, **request), place
+    return aws.submit(command, nodes, fleet, {JOB_URL: place.url}, tags=tags, **request), place
 
 
 def store_report(aws, place, verdict, attempt=1):

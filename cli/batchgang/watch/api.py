@@ -9,7 +9,8 @@ from batchgang.aws.errors import BOTO_ERRORS, aws_errors, is_transient
 from batchgang.aws.identity import caller_name
 from batchgang.aws.session import Aws
 from batchgang.watch.explain.ending import attempt_verdict, without_a_report
-from batchgang.watch.jobs.fetch import load_job, parse_report, poll_interval_s, stored_report
+from batchgang.watch.jobs.attempt_folders import stored_report
+from batchgang.watch.jobs.fetch import load_job, parse_report, poll_interval_s
 from batchgang.watch.jobs.patience import BRIEF_S, LONG_S, Patience
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.logs.events import Selection, job_events
@@ -34,7 +35,7 @@ class Ending:
     @property
     def report(self) -> Report:
         known = Report(self.verdict, job_id=self.job.id, attempt=self.attempt, nodes=self.job.nodes)
-        return replace(self.reported, verdict=self.verdict) if self.reported else known
+        return replace(self.reported or known, verdict=self.verdict, attempt=self.attempt)
 
 
 def ending(aws: Aws, job: Job, attempt: int | None = None) -> Ending:

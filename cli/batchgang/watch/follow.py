@@ -89,7 +89,8 @@ class _Follower:
         return verdict.exit_code
 
     def _stream(self, job: Job, selection: Selection) -> Job:
-        for event in job_events(self._aws, job, selection, True, self._patience):
+        warn = self._terminal.warn
+        for event in job_events(self._aws, job, selection, True, self._patience, warn):
             if isinstance(event, LogLine):
                 self._printer.add(event)
                 continue
@@ -108,7 +109,8 @@ class _Follower:
     def _explain(self, job: Job) -> None:
         """Speaks when the state changes, and now and then if there is other news."""
         all_started = sum(bool(run.started_ms) for run in job.runs_of(job.attempt)) == job.nodes
-        state = (job.status, job.reason, job.attempt, job.cancelled, all_started)
+        lost = len(job.lost_runs(job.attempt))
+        state = (job.status, job.reason, job.attempt, job.cancelled, all_started, lost)
         if state == self._state and time.monotonic() - self._explained_at < _EXPLAIN_EVERY_S:
             return
         self._state, self._explained_at = state, time.monotonic()

@@ -41,10 +41,12 @@ def ended(status="FAILED", code=None, reason="", **changes):
         (ended(code=1), SUCCESS, 1, "every rank succeeded, but then the main node exited"),
         (ended(reason="Host EC2 (instance i-1) terminated."), SUCCESS, 75, "may be incomplete"),
         (ended(reason="Host EC2 (instance i-1) terminated."), None, 75, "host was lost"),
+        (ended(reason="Host EC2 (instance i-1) terminated."), STOP, 75, "host was lost"),
         (ended(reason="CannotPullContainerError: not found"), None, 78, "could not pull"),
         (ended(reason='exec: "x": executable file not found'), None, 78, "batchgang-node on"),
         (ended(code=137, reason="OutOfMemoryError: killed"), None, 137, "out of memory"),
         (ended(code=143, reason=TIMEOUT, timeout_s=7200), STOP, 143, "time limit of 2 h"),
+        (ended(code=143, reason=TIMEOUT, cancelled=True), STOP, 143, "timed out"),
         (ended(code=0, reason=TIMEOUT), SUCCESS, 143, "timed out"),
         (
             ended(code=75, reason="by user/other", cancelled=True),
@@ -159,6 +161,8 @@ def test_a_running_job_names_the_nodes_that_are_late_or_lost():
     assert explained(a_job(runs=runs)).splitlines() == [
         "1 of 4 nodes started; waiting for nodes 1, 3.",
         "Lost node 2: CannotPullContainerError",
+        "The others wait for it, and bill, until --join-timeout. "
+        "`batchgang cancel 0a1b2c3d` ends the wait.",
     ]
 
 

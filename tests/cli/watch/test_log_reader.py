@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from batchgang.watch.jobs.patience import Patience
 from batchgang.watch.jobs.record import NodeRun
+from batchgang.watch.logs import events
 from batchgang.watch.logs import reader as reader_module
 from batchgang.watch.logs.folding import Folder
 from batchgang.watch.logs.reader import LogReader, Pace
@@ -28,15 +29,20 @@ class CloudWatch:
     def __init__(self, page_size=10_000):
         self.now_ms, self.page_size = START_MS, page_size
         self.events, self.missing = [], set()
-        self.calls = self.returned = 0
+        self.calls = self.returned = self.repeats = 0
+        self.spans, self.warnings = [], []
         self.before_call = lambda: None
 
     def deliver(self, node, time_ms, text):
         bisect.insort(self.events, (time_ms, self.now_ms, len(self.events), f"s{node}", text))
 
-    def filter_log_events(self, logGroupName, logStreamNames, startTime, limit, nextToken=None):
+    def filter_log_events(self, logStreamNames, startTime, limit, nextToken=None, **rest):
         self.before_call()
         self.calls += 1
+        self.spans.append((startTime, rest.get("endTime")))
+        if nextToken and self.repeats:
+            self.repeats -= 1
+            return {"events": [], "nextToken": nextToken}
         assert 1 <= len(logStreamNames) <= 100 and 1 <= limit <= 10_000
         if self.missing & set(logStreamNames):
             error = {"Code": "ResourceNotFoundException", "Message": "no such log stream"}
@@ -58,7 +64,9 @@ class CloudWatch:
 def reader_of(cloud, nodes):
     job = a_job(nodes=nodes, created_ms=START_MS)
     no_pace = SimpleNamespace(wait_for_turn=lambda: None)
-    reader = LogReader(SimpleNamespace(logs=cloud), job, 1, Patience(0), no_pace)
+    reader = LogReader(
+        SimpleNamespace(logs=cloud), job, 1, Patience(0), no_pace, cloud.warnings.append
+    )
     reader.add(job, [NodeRun(n, 1, START_MS, log_stream=f"s{n}") for n in range(nodes)])
     return reader
 
@@ -168,6 +176,55 @@ def test_a_stream_that_does_not_exist_yet_hides_no_other():
     assert texts(reader.sweep()) == ["node 5"]
 
 
+@pytest.mark.parametrize(("repeats", "lines", "warnings"), [(5, 4, 0), (100, 2, 1)])
+def test_a_token_that_comes_back_is_tried_again_or_else_warned_of(repeats, lines, warnings):
+    cloud = CloudWatch(page_size=2)
+    for line in range(4):
+        cloud.deliver(0, START_MS + line, str(line))
+    cloud.repeats, reader = repeats, reader_of(cloud, 1)
+    assert texts(reader.sweep()) + texts(reader.sweep()) == list("0123"[:lines])
+    assert ["may be missing" in each for each in cloud.warnings] == [True] * warnings
+
+
+def test_only_the_time_of_the_attempt_is_scanned():
+    cloud, day_ms = CloudWatch(), 86_400_000
+    run = NodeRun(0, 1, START_MS + day_ms, START_MS + 2 * day_ms, 0, log_stream="s0")
+    reader = reader_of(cloud, 0)
+    reader.add(a_job("SUCCEEDED", created_ms=START_MS, attempts=(run,)), [run])
+    assert texts(reader.sweep()) == []
+    assert cloud.spans == [(run.started_ms - 300_000, run.stopped_ms + 300_000)]
+
+
+@pytest.mark.parametrize(
+    ("code", "last", "late_s", "read", "waited_s"),
+    [
+        (7, "[verdict] FAILED", 0, True, 3),
+        (7, "[verdict] FAILED", 25, True, 25),
+        (7, "[verdict] FAILED", 999, False, 60),
+        (137, "[rank 0] killed", 999, False, 3),
+    ],
+)
+def test_an_ended_job_is_read_up_to_its_verdict(monkeypatch, code, last, late_s, read, waited_s):
+    cloud = CloudWatch()
+    run = NodeRun(0, 1, START_MS, START_MS, code, log_stream="s0")
+    job = a_job("FAILED", nodes=1, created_ms=START_MS, attempts=(run,), runs=(run,))
+    cloud.deliver(0, START_MS, "[rank 0] first")
+
+    def sleep(seconds):
+        cloud.now_ms += seconds * 1000
+        if len(cloud.events) == 1 and cloud.now_ms >= START_MS + late_s * 1000:
+            cloud.deliver(0, START_MS, last)
+
+    monkeypatch.setattr(events, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
+    monkeypatch.setattr(events, "Pace", lambda: SimpleNamespace(wait_for_turn=lambda: None))
+    monkeypatch.setattr(events, "load_job", lambda *_: job)
+    cloud.describe_log_streams = lambda **_: {"logStreams": ["s0"]}
+    aws = SimpleNamespace(logs=cloud)
+    *lines, _ = events.job_events(aws, job, events.Selection(), True, Patience(0))
+    assert texts(lines) == ["[rank 0] first", *[last] * read]
+    assert cloud.now_ms - START_MS == waited_s * 1000
+
+
 @pytest.mark.parametrize(("talkers", "most_calls"), [(1, 4), (256, 3)])
 def test_following_256_nodes_takes_a_few_calls_a_poll(talkers, most_calls):
     cloud = CloudWatch()
@@ -185,7 +242,7 @@ def test_following_256_nodes_takes_a_few_calls_a_poll(talkers, most_calls):
         printed += len(list(reader.poll()))
     assert printed == talkers * (polls - 2)
     assert cloud.calls <= most_calls * polls + 10
-    assert cloud.returned <= 5 * talkers * polls + 2560  # what silent nodes once said stays read
+    assert cloud.returned <= 6 * talkers * polls + 2560  # what silent nodes once said stays read
 
 
 def test_calls_are_paced_under_the_smallest_quota(monkeypatch):

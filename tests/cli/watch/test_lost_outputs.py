@@ -47,7 +47,7 @@ def test_a_checkpoint_that_goes_during_the_download_holds_back_no_other(aws, mon
 
 
 def test_an_exit_0_that_leaves_no_report_is_no_success(aws):
-    job, _ = submit_with_place(aws)  # its command is `true`
+    job, _ = submit_with_place(aws, command=["echo", "the image's own entry point"])
     done = aws.run("logs", "-f", job)
     assert done.returncode == 78
     assert "ENTRYPOINT" in done.stderr

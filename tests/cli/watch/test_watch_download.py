@@ -3,11 +3,14 @@ import json
 import random
 import uuid
 
+import pytest
+
 from batchgang.aws.session import Aws
 from batchgang.watch.outputs.plan import plan_download
 from batchgang.watch.outputs.transfer import Result, Transfer, stored_under
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.output_keys import key_of
+from support.in_process import command_in
 from support.watched_jobs import submit_with_place
 
 
@@ -181,3 +184,19 @@ def test_a_job_without_outputs_is_told_what_comes_back(aws):
     advice = aws.run("download").stderr
     for each in ("working folder", "--output", "--checkpoints", "BATCHGANG_OUTPUT_DIR"):
         assert each in advice
+
+
+@pytest.mark.parametrize("checksums", ["when_supported", "when_required"])
+def test_equal_copies_are_fetched_once_though_kms_hides_their_digests(
+    aws, monkeypatch, capsys, checksums
+):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", checksums)
+    _, place = ended_job(aws, 0)
+    s3, same = Aws("us-east-1").s3, bytes(100_000)
+    for node, last in enumerate((b"a", b"b", b"b")):
+        for name, body in {"model.pt": same, "log": same + last}.items():
+            key = place.node_outputs_prefix(1, node) + name
+            s3.put_object(Bucket=place.bucket, Key=key, Body=body)
+    aws.encrypt(place.bucket, place.prefix)
+    assert command_in(aws.folder, monkeypatch, capsys)("download", "--to", ".").returncode == 0
+    assert tree(aws.folder) == {"model.pt": same, "log": same + b"a", "log.node-1": same + b"b"}

@@ -68,9 +68,9 @@ def test_following_loses_and_repeats_nothing_through_a_retry_and_faults(aws):
     assert "attempt 1" in first and "attempt 2" not in first
 
 
-def test_a_stream_that_appears_only_after_the_job_has_ended_is_read(aws):
+def test_a_stream_and_lines_that_appear_only_after_the_job_has_ended_are_read(aws):
     lines = ["[rank {node}] hello", "[verdict] MISCONFIGURED: no such secret"]
-    aws.plan(simulated=True, lines=lines, exit_codes=[78], log_delay_s=8)
+    aws.plan(simulated=True, lines=lines, exit_codes=[78], log_delay_s=4, event_delay_s=8)
     job, _ = submit_with_place(aws)
     done = aws.run("logs", "-f", job)
     assert done.returncode == 78

@@ -24,7 +24,7 @@ def describe_jobs(tenant, region, request):
     found = []
     for wanted in request["jobs"]:
         job, node = _find_job(tenant, region, wanted)
-        if job and not node:
+        if job and not node and job.is_visible:
             found.append(records.parent(job))
         elif job and node.isdigit() and int(node) in job.tasks:
             found.append(records.node(job, int(node)))
@@ -35,12 +35,15 @@ def list_jobs(tenant, region, request):
     filters = request.get("filters", [])
     if ("jobQueue" in request) == ("multiNodeJobId" in request) or len(filters) > 1:
         raise refusal("Give either jobQueue or multiNodeJobId, and at most one filter.")
+    if filters and filters[0]["name"] == "AFTER_CREATED_AT" and "0" in filters[0]["values"]:
+        raise refusal("No use of 0 as a time is known to work.")
     if "multiNodeJobId" in request:
         job, filters = _find_job(tenant, region, request["multiNodeJobId"])[0], []
         found = [records.node(job, node) for node in sorted(job.tasks)] if job else []
     else:
         queue = resources.find_queue(tenant, region, request["jobQueue"])
-        found = [records.parent(job) for job in reversed(list(tenant.jobs.values()))]
+        jobs = reversed(list(tenant.jobs.values()))
+        found = [records.parent(job) for job in jobs if job.is_visible]
         found = [each for each in found if each["jobQueue"] == queue["jobQueueArn"]]
     if filters:
         found = [each for each in found if _passes(each, **filters[0])]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import shlex
 import signal
@@ -17,6 +18,7 @@ from pathlib import Path
 import psutil
 from moto.s3.models import s3_backends
 
+from batchgang_runtime.model import tags
 from batchgang_runtime.model.batch import ATTEMPT, may_be_main
 from batchgang_runtime.model.job_file import JOB_URL, JobPlace
 from batchgang_runtime.model.report import Report
@@ -50,11 +52,15 @@ class SimulatedHosts:
         for line in self._lines:
             stream.write(line.replace("{node}", str(node)).replace("{attempt}", variables[ATTEMPT]))
         address = f"10.{self._attempt}.{node // 250}.{node % 250 + 4}"
-        return SimulatedContainer(address, functools.partial(self._report_success, variables))
+        return SimulatedContainer(address, functools.partial(self._end, variables, stream))
 
-    def _report_success(self, variables):
-        """As a real main node would, unless the test has stored a report of its own."""
-        if JOB_URL in variables and may_be_main(variables):
+    def _end(self, variables, stream, code):
+        """As a real node would, unless the test has logged a verdict or stored a report itself."""
+        if JOB_URL not in variables or code == 128 + signal.SIGKILL:
+            return
+        if not any(event.message.startswith(tags.VERDICT) for event in stream.events):
+            stream.write(f"{tags.VERDICT}The simulated node exits {code}.")
+        if code == 0 and may_be_main(variables):
             place, s3 = JobPlace.from_url(variables[JOB_URL]), s3_backends[ACCOUNT]["aws"]
             where = place.bucket, place.report_key(int(variables[ATTEMPT]))
             if not s3.get_object(*where):
@@ -63,8 +69,8 @@ class SimulatedHosts:
 
 
 class SimulatedContainer:
-    def __init__(self, address, on_success):
-        self._on_success = on_success
+    def __init__(self, address, on_exit):
+        self._on_exit = on_exit
         self.address = address
         self.exit_code = None
 
@@ -73,8 +79,7 @@ class SimulatedContainer:
 
     def exit(self, code):
         if not self.has_ended():
-            if code == 0:
-                self._on_success()
+            self._on_exit(code)
             self.exit_code = code
 
     def terminate(self):
@@ -104,7 +109,11 @@ class Hosts:
         root = self._folder / str(node)
         for name in ("work", "home", "tmp", "scratch"):
             (root / name).mkdir(parents=True)
+        # ECS serves this over HTTP, at an address that only its hosts have.
+        metadata = root / "metadata.json"
+        metadata.write_text(json.dumps({"LogOptions": {"awslogs-stream": stream.name}}))
         environ = {**self._environment(root), **variables}
+        environ["ECS_CONTAINER_METADATA_URI_V4"] = metadata.as_uri()
         # Like the container's init, `env` exits 127 if there is no such program.
         prefix, address, unplug = ["env"], "127.0.0.1", lambda: None
         if self._network:

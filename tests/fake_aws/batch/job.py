@@ -37,6 +37,10 @@ class Job:
     def environment(self):
         return resources.environment_of(self.tenant, self.region, self.submission.queue)
 
+    @property
+    def is_visible(self):
+        return now_ms() >= self.created_at + self.plan.unseen_s * 1000
+
     def release(self):
         self._hold = None
 
@@ -128,6 +132,10 @@ class Job:
                 others = [node for node in range(self.submission.nodes) if node != main.node]
                 tasks += [self._add_task(node, attempt) for node in others]
                 self._run_gang(main, tasks[1:], hosts)
+            for task in tasks[1:]:
+                if task.starts_after_main:
+                    time.sleep(_TICK_S)
+                    self._launch(task, hosts, main)
             if self.stopped_by:
                 self._stop_tasks(tasks)
             again = self._conclude(main)
@@ -142,6 +150,10 @@ class Job:
 
     def _launch(self, task, hosts, main):
         asked = self.submission
+        if task.loses_host:
+            with self.lock:
+                task.lose_host()
+            return
         if task.pull_fails:
             with self.lock:
                 task.fail_pull(asked.container["image"])
@@ -184,7 +196,7 @@ class Job:
             for task in [task for task in waiting if elapsed >= task.delay_s]:
                 waiting.remove(task)
                 self._launch(task, hosts, main)
-            if codes and not waiting:
+            if codes and all(task.starts_after_main for task in waiting):
                 for task in (main, *children):
                     if task.status == "RUNNING":
                         task.container.exit(codes[0])

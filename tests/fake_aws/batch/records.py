@@ -21,18 +21,18 @@ def parent(job):
                 "mainNode": asked.main_node,
                 "nodeRangeProperties": [node_range],
             },
+            retryStrategy=asked.retry,
             tags=asked.tags,
             isCancelled=job.stopped_by == "cancel" or None,
-            isTerminated=job.stopped_by == "terminate" or None,
+            isTerminated=job.stopped_by in ("terminate", "timeout") or None,
         )
 
 
 def node(job, index):
+    """It is a job of its own, made when it is launched."""
     with job.lock:
         task = job.tasks[index][-1]
         container = {**job.submission.container, **_container(job, task)}
-        if task.status != "RUNNING":  # from then on, it is to be read from the last attempt
-            container.pop("logStreamName", None)
         return present(
             **_common(job, f"#{index}", task, job.tasks[index]),
             nodeDetails={"nodeIndex": index, "isMainNode": index == job.submission.main_node},
@@ -58,11 +58,10 @@ def _common(job, suffix, state, tasks):
         "jobDefinition": asked.definition["jobDefinitionArn"],
         "status": state.status,
         "statusReason": state.status_reason,
-        "createdAt": job.created_at,
+        "createdAt": state.created_at,
         "startedAt": state.started_at,
         "stoppedAt": state.stopped_at,
         "attempts": [_attempt(job, task) for task in tasks if task.stopped_at and task.placed],
-        "retryStrategy": asked.retry,
         "timeout": asked.timeout,
     }
 

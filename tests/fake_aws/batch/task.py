@@ -13,12 +13,16 @@ class Task:
         self.id = uuid.uuid4().hex
         faulty = plan.faulty_attempts is None or attempt in plan.faulty_attempts
         self.pull_fails = faulty and node in plan.failed_pulls
+        self.loses_host = faulty and node in plan.lost_while_starting
+        self.starts_after_main = faulty and node in plan.starts_after_main
         self.placed = not (faulty and node in plan.missing_nodes)  # whether it has a host
         late_s = plan.late_nodes.get(str(node), 0) if faulty else 0
-        self.delay_s = plan.state_s + late_s if self.placed else math.inf
+        self.delay_s = (
+            plan.state_s + late_s if self.placed and not self.starts_after_main else math.inf
+        )
         self.status = "STARTING" if self.placed else "RUNNABLE"
         self.status_reason = self.reason = self.exit_code = None
-        self.started_at = self.stopped_at = None
+        self.created_at, self.started_at, self.stopped_at = now_ms(), None, None
         self.container = self.stream = self.address = None
         self.ended = threading.Event()
         self._host_lost = False
@@ -34,9 +38,15 @@ class Task:
         )
         self.end("Task failed to start")
 
-    def lose_host(self):
+    def lose_host(self, orderly=False):
+        """An orderly shutdown stops ECS's agent first, so no exit code is reported either way."""
         self._host_lost = True
-        self.container.vanish()
+        if not self.container:
+            self.end(None)
+        elif orderly:
+            self.container.terminate()
+        else:
+            self.container.vanish()
 
     def end(self, stop_reason):
         if self._host_lost:

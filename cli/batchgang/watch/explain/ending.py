@@ -5,9 +5,10 @@ Only both together make a success: the report is first stored before the outputs
 
 from dataclasses import replace
 
+from batchgang.watch.explain.children import with_childrens_faults
 from batchgang.watch.explain.reason_codes import blockage_in
 from batchgang.watch.explain.words import duration
-from batchgang.watch.jobs.record import Job, NodeRun
+from batchgang.watch.jobs.record import HOST_LOST, OUT_OF_MEMORY, TIMED_OUT, Job, NodeRun
 from batchgang_runtime.model.phrases import describe_exit
 from batchgang_runtime.model.verdict import (
     EXIT_BAD_NODE,
@@ -28,9 +29,6 @@ from batchgang_runtime.model.verdict import (
 _EXIT_KILLED = 137
 _INCOMPLETE = Note(NOT_SAVED, "The outputs in S3 may be incomplete.")
 _OF_OUTPUTS = (NOT_SAVED, LEFT_BEHIND)
-_TIMED_OUT = "attempt duration exceeded timeout"
-_HOST_LOST = "Host EC2"
-_EXITED = "Essential container in task exited"  # what Batch says of every exit
 _AUTO_CANCELLED = "JobStateTimeLimit"
 # Stopping a job can cause these, so they do not say why it ended.
 _ECHOES_OF_A_STOP = (Outcome.STOPPED, Outcome.BAD_NODE, Outcome.SUCCEEDED)
@@ -40,7 +38,7 @@ def attempt_verdict(job: Job, attempt: int, reported: Verdict | None) -> Verdict
     """For an attempt that has ended. That of the last attempt is the job's."""
     main = NodeRun(job.main_node, attempt, reason=job.reason)
     main = job.attempts[attempt - 1] if attempt <= len(job.attempts) else main
-    verdict = _weigh(job, main, reported)
+    verdict = with_childrens_faults(_weigh(job, main, reported), job, attempt)
     notes = _notes_on_outputs(job, main, reported)
     return verdict.with_notes(*(each for each in notes if each not in verdict.notes))
 
@@ -57,7 +55,7 @@ def without_a_report(job: Job, verdict: Verdict) -> Verdict:
 def _notes_on_outputs(job: Job, main: NodeRun, reported: Verdict | None) -> list[Note]:
     """They hold even where Batch's reason, such as a cancel, replaces the report's verdict."""
     notes = [each for each in reported.notes if each.kind in _OF_OUTPUTS] if reported else []
-    was_killed = main.exit_code == _EXIT_KILLED or _HOST_LOST in main.reason
+    was_killed = main.exit_code == _EXIT_KILLED or HOST_LOST in main.reason
     return [*notes, _INCOMPLETE] if job.place and main.started_ms and was_killed else notes
 
 
@@ -65,6 +63,8 @@ def _weigh(job: Job, main: NodeRun, reported: Verdict | None) -> Verdict:
     is_last = job.has_ended and main.attempt == job.attempt
     if reported and reported.outcome not in _ECHOES_OF_A_STOP:
         return _as_failure(reported)
+    if HOST_LOST in main.reason and reported and reported.outcome is not Outcome.SUCCEEDED:
+        reported = None  # a host that shuts down signals its containers, as a cancel does
     if is_last and job.status == "FAILED" and (stop := _stopped_by_batch(job, main)):
         if job.cancelled and _awaited_retry(job, main):
             before = reported or _unreported_failure(job, main)
@@ -83,7 +83,7 @@ def _weigh(job: Job, main: NodeRun, reported: Verdict | None) -> Verdict:
 
 
 def _awaited_retry(job: Job, main: NodeRun) -> bool:
-    retryable = main.exit_code == EXIT_BAD_NODE or _HOST_LOST in main.reason
+    retryable = main.exit_code == EXIT_BAD_NODE or HOST_LOST in main.reason
     return retryable and main.attempt < job.most_attempts and job.reason not in main.reason
 
 
@@ -97,14 +97,14 @@ def _stopped_by_batch(job: Job, main: NodeRun) -> Verdict | None:
         if blockage.code.startswith("MISCONFIGURATION"):
             return misconfigured(Cause.QUEUE_BLOCKED, summary, [], blockage.advice, job.reason)
         return stopped(Cause.QUEUE_BLOCKED, summary, blockage.advice, job.reason)
-    if job.cancelled:
-        when = "" if any(each.started_ms for each in job.attempts) else " before it started"
-        return stopped(Cause.CANCELLED, f"the job was cancelled{when}", evidence=job.reason)
-    if _TIMED_OUT in job.reason or _TIMED_OUT in main.reason:
+    if TIMED_OUT in job.reason or TIMED_OUT in main.reason:
         limit = f" of {duration(job.timeout_s)}" if job.timeout_s else ""
         summary = f"the job timed out: Batch stopped it at its time limit{limit}"
         advice = "Raise --timeout. It also counts the wait for the other nodes."
         return stopped(Cause.TIME_LIMIT, summary, advice)
+    if job.cancelled:
+        when = "" if any(each.started_ms for each in job.attempts) else " before it started"
+        return stopped(Cause.CANCELLED, f"the job was cancelled{when}", evidence=job.reason)
     return None
 
 
@@ -116,10 +116,10 @@ def _unreported_success(job: Job) -> Verdict:
 
 
 def _unreported_failure(job: Job, main: NodeRun) -> Verdict:
-    reason, code, nodes = main.reason or job.reason, main.exit_code, [main.node]
-    reason = reason.removeprefix(_EXITED).lstrip(": ")
+    reason = (main if main.reason else replace(main, reason=job.reason)).fault
+    code, nodes = main.exit_code, [main.node]
     see_log = f"See `batchgang logs {job.short_id} --attempt {main.attempt} --node {main.node}`."
-    if _HOST_LOST in reason:
+    if HOST_LOST in reason:
         return bad_node(Cause.MAIN_NODE_LOST, "the main node's host was lost", nodes, "", reason)
     if "CannotPull" in reason:
         advice = "Check the image's name, and that the hosts may reach and read its registry."
@@ -136,7 +136,7 @@ def _unreported_failure(job: Job, main: NodeRun) -> Verdict:
         return misconfigured(
             Cause.BAD_INPUT, "the job's overrides are too long for Batch", [], advice, reason
         )
-    if "OutOfMemory" in reason:
+    if OUT_OF_MEMORY in reason:
         summary = "the main node ran out of memory"
         return failed(Cause.OUT_OF_MEMORY, summary, see_log, reason, code or _EXIT_KILLED)
     if code is None:

@@ -1,8 +1,8 @@
 """Why a job has not ended yet, in plain words."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
+from batchgang.watch.explain.children import by_reason
 from batchgang.watch.explain.reason_codes import blockage_in
 from batchgang.watch.explain.words import dollars, duration
 from batchgang.watch.jobs.record import PLACED, Job
@@ -41,11 +41,8 @@ def explain_unfinished(job: Job, around: Surroundings | None, now_ms: int) -> li
 def _running(job: Job) -> Iterator[str]:
     runs = job.runs_of(job.attempt)
     started = {run.node for run in runs if run.started_ms}
-    lost = defaultdict(list)
-    for run in runs:
-        if run.stopped_ms and run.exit_code is None:
-            lost[run.reason or "Batch gives no reason"].append(run.node)
-    awaited = set(range(job.nodes)) - started - {n for nodes in lost.values() for n in nodes}
+    lost = job.lost_runs(job.attempt)
+    awaited = set(range(job.nodes)) - started - {run.node for run in lost}
     if awaited:
         yield (
             f"{len(started)} of {count(job.nodes, 'node')} started; "
@@ -53,8 +50,13 @@ def _running(job: Job) -> Iterator[str]:
         )
     elif not lost:
         yield f"All {job.nodes} nodes have started." if job.nodes > 1 else "The node has started."
-    for reason, nodes in lost.items():
-        yield f"Lost {numbered('node', nodes)}: {reason}"
+    for reason, nodes in by_reason(lost).items():
+        yield f"Lost {nodes}: {reason}"
+    if job.place and not all(run.has_log for run in lost):
+        yield (
+            "The others wait for it, and bill, until --join-timeout. "
+            f"`batchgang cancel {job.short_id}` ends the wait."
+        )
 
 
 def _blockage(job: Job, around: Surroundings | None) -> Iterator[str]:

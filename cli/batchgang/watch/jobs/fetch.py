@@ -1,4 +1,4 @@
-"""Reads jobs from Batch and their reports from S3."""
+"""Reads jobs from Batch, and parses their reports."""
 
 import heapq
 import json
@@ -10,9 +10,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from botocore.exceptions import ClientError
-
-from batchgang.aws.errors import error_code
 from batchgang.aws.limits import IDS_PER_CALL
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.record import PLACED, QUEUED, Job, Record, read_job
@@ -65,7 +62,7 @@ def poll_interval_s(job: Job, waited_s: float) -> float:
 
 def newest_first(aws: Aws, queues: Iterable[str], name: str | None = None) -> Iterator[Record]:
     """Summaries of jobs in every state. Without a filter, Batch would list only running ones."""
-    key, value = ("JOB_NAME", name) if name else ("AFTER_CREATED_AT", "0")
+    key, value = ("JOB_NAME", name) if name else ("AFTER_CREATED_AT", "1")  # 0 may not do
     filters = [{"name": key, "values": [value]}]
     lists = [_list(aws, jobQueue=queue, filters=filters) for queue in queues]
     if name:  # this filter groups its results, and ignores case
@@ -79,18 +76,6 @@ def unfinished(
     for queue in queues:
         for state in states:
             yield from _list(aws, jobQueue=queue, jobStatus=state)
-
-
-def stored_report(aws: Aws, job: Job, attempt: int) -> bytes | None:
-    if job.place is None:
-        return None
-    try:
-        answer = aws.s3.get_object(Bucket=job.place.bucket, Key=job.place.report_key(attempt))
-    except ClientError as error:
-        if error_code(error) in ("NoSuchKey", "NoSuchBucket"):
-            return None
-        raise
-    return answer["Body"].read()
 
 
 def parse_report(stored: bytes | None) -> Report | None:

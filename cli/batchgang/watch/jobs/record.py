@@ -1,9 +1,10 @@
 """A job as plain data, read from what DescribeJobs says of it and of its nodes."""
 
+import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from batchgang.aws.identity import URL_TAG, USER_TAG
@@ -13,7 +14,12 @@ Record = Mapping[str, Any]
 
 QUEUED = ("SUBMITTED", "PENDING", "RUNNABLE")
 PLACED = ("STARTING", "RUNNING")
+TIMED_OUT = "attempt duration exceeded timeout"
+HOST_LOST = "Host EC2"
+OUT_OF_MEMORY = "OutOfMemory"
+_EXITED = "Essential container in task exited"  # what Batch says of every exit
 _BATCHS_LOG_GROUP = "/aws/batch/job"
+_RECORDS_DIFFER_MS = 5000  # on when one attempt stopped
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,12 @@ class NodeRun:
     exit_code: int | None = None
     reason: str = ""
     log_stream: str | None = None
+    launched_ms: int | None = None  # when Batch made the node, which it says of one run at most
+
+    @property
+    def fault(self) -> str:
+        """Batch's reason, less what it says of every exit."""
+        return self.reason.removeprefix(_EXITED).lstrip(": ")
 
     @property
     def has_log(self) -> bool:
@@ -82,6 +94,22 @@ class Job:
     def runs_of(self, attempt: int) -> list[NodeRun]:
         return [run for run in self.runs if run.attempt == attempt]
 
+    def main_run(self, attempt: int) -> NodeRun | None:
+        runs = (*self.attempts[attempt - 1 : attempt], *self.runs_of(attempt))
+        return next((run for run in runs if run.node == self.main_node), None)
+
+    def lost_runs(self, attempt: int) -> list[NodeRun]:
+        """Of the children that Batch failed: a failed pull or mount, a lost host, no memory."""
+        main = self.main_run(attempt)
+        until_ms = (main and main.stopped_ms) or math.inf  # Batch then stops all the others
+        return [
+            run
+            for run in self.runs_of(attempt)
+            if run.node != self.main_node and run.stopped_ms and run.stopped_ms < until_ms
+            if run.exit_code is None or OUT_OF_MEMORY in run.reason
+            if not (self.has_ended and run.reason == self.reason and HOST_LOST not in run.reason)
+        ]
+
     def node_hours(self) -> float:
         """The time that containers ran. Their instances are up, and billed, for longer."""
         ends = {each.attempt: each.stopped_ms for each in self.attempts}
@@ -102,15 +130,13 @@ def read_job(record: Record, node_records: Iterable[Record] = ()) -> Job:
     layout = record.get("nodeProperties") or {}
     main_node = layout.get("mainNode", 0)
     ended = [each for each in record.get("attempts", []) if each.get("stoppedAt")]
-    attempts = tuple(_run(each, main_node, n) for n, each in enumerate(ended, start=1))
     ranges = layout.get("nodeRangeProperties", [])
     containers = [c for each in (*ranges, record, *node_records) for c in _containers(each)]
     variables = _variables(containers)
+    reason = record.get("statusReason", "")
 
-    runs = {(run.attempt, run.node): run for run in attempts}
-    for node_record in node_records if layout else [record]:
-        for run in _runs_of_node(node_record, attempts):
-            runs.setdefault((run.attempt, run.node), run)
+    runs = _all_runs(record, ended, node_records if layout else [record], main_node)
+    attempts = tuple(runs[n, main_node] for n in range(1, len(ended) + 1))
     return Job(
         id=record["jobId"],
         name=record["jobName"],
@@ -119,13 +145,14 @@ def read_job(record: Record, node_records: Iterable[Record] = ()) -> Job:
         created_ms=record.get("createdAt", 0),
         nodes=layout.get("numNodes", 1),
         main_node=main_node,
-        reason=record.get("statusReason", ""),
+        reason=reason,
         user=record.get("tags", {}).get(USER_TAG),
         started_ms=record.get("startedAt") or None,
         stopped_ms=record.get("stoppedAt") or None,
         timeout_s=record.get("timeout", {}).get("attemptDurationSeconds"),
         most_attempts=record.get("retryStrategy", {}).get("attempts", 1),
-        cancelled=bool(record.get("isCancelled") or record.get("isTerminated")),
+        cancelled=bool(record.get("isCancelled") or record.get("isTerminated"))
+        and TIMED_OUT not in reason,  # Batch's reference calls a timeout a termination
         depends_on=tuple(each["jobId"] for each in record.get("dependsOn", [])),
         log_group=_log_group(containers),
         place=_place(record, variables),
@@ -136,21 +163,68 @@ def read_job(record: Record, node_records: Iterable[Record] = ()) -> Job:
     )
 
 
-def _runs_of_node(record: Record, attempts: tuple[NodeRun, ...]) -> Iterator[NodeRun]:
-    """The last may repeat the one before it: a node's own fields are those of its latest run."""
-    node = record.get("nodeDetails", {}).get("nodeIndex", 0)
-    past = [each for each in record.get("attempts", []) if each.get("stoppedAt")]
-    for position, entry in enumerate(past, start=1):
-        yield _run(entry, node, _attempt_at(entry.get("startedAt"), attempts) or position)
-    if record.get("startedAt"):
-        yield _run(record, node, _attempt_at(record["startedAt"], attempts))
-    elif record.get("status") == "FAILED" and not past:
-        yield _run(record, node, 1)
+def _all_runs(
+    record: Record, ended: list[Record], node_records: list[Record], main_node: int
+) -> dict[tuple[int, int], NodeRun]:
+    """By attempt and node. Nodes' records do not say which attempt each of their runs is of."""
+    by_node = {each.get("nodeDetails", {}).get("nodeIndex", 0): each for each in node_records}
+    mains = {n: _run(each, main_node, n) for n, each in enumerate(ended, start=1)}
+    stops_ms = [each["stoppedAt"] for each in ended]
+    for run in _runs_of_node(by_node.pop(main_node, {}), main_node, stops_ms, _RECORDS_DIFFER_MS):
+        mains[run.attempt] = _filled(mains.get(run.attempt, run), run)
+    last = max([len(ended) + (record["status"] == "RUNNING"), *mains])
+
+    # A child is launched once its main node runs, and may start after that one has stopped.
+    starts_ms = [
+        (mains[n].started_ms if n in mains else None) or stop_ms
+        for n, stop_ms in enumerate(stops_ms, start=2)
+        if n <= last
+    ]
+    runs = list(mains.values())
+    for node, each in by_node.items():
+        runs += _runs_of_node(each, node, starts_ms)
+    return {(run.attempt, run.node): run for run in runs}
 
 
-def _attempt_at(time_ms: int | None, attempts: tuple[NodeRun, ...]) -> int:
-    """By time, since a child that an attempt never started has no entry for it. 0 if unknown."""
-    return 1 + sum((each.stopped_ms or 0) < time_ms for each in attempts) if time_ms else 0
+def _runs_of_node(
+    record: Record, node: int, retries_ms: Sequence[int], slack_ms: int = 0
+) -> list[NodeRun]:
+    """`retries_ms` are the times at which each attempt after the first began.
+
+    A child has no entry for an attempt that never launched it, so times decide. But a node runs
+    once in an attempt, so one that has an entry for each is matched by position.
+    """
+    runs = [_run(each, node, 0) for each in record.get("attempts", []) if each.get("stoppedAt")]
+    latest = _run(record, node, 0)  # a node's own fields are those of its latest run
+    if latest.started_ms or record.get("status") == "FAILED":
+        if runs and _is_the_same_run(runs[-1], latest):
+            runs[-1] = _filled(runs[-1], latest)
+        else:
+            runs.append(latest)
+    attempt = len(retries_ms) + 2
+    for position, run in reversed(list(enumerate(runs, start=1))):
+        time_ms = run.started_ms or (run.stopped_ms or 0) - slack_ms
+        attempt = max(position, min(1 + sum(each < time_ms for each in retries_ms), attempt - 1))
+        runs[position - 1] = replace(run, attempt=attempt)
+    made_ms = record.get("createdAt", 0) if "nodeDetails" in record else 0
+    for index, run in enumerate(runs):
+        if 0 < made_ms <= (run.started_ms or run.stopped_ms or 0):
+            runs[index] = replace(run, launched_ms=made_ms)
+            break
+    return runs
+
+
+def _is_the_same_run(past: NodeRun, latest: NodeRun) -> bool:
+    if latest.started_ms:
+        return latest.started_ms < (past.stopped_ms or 0) or latest.started_ms == past.started_ms
+    return not past.started_ms or (latest.stopped_ms or 0) <= (past.stopped_ms or 0)
+
+
+def _filled(run: NodeRun, more: NodeRun) -> NodeRun:
+    """Two records of one run may each leave something out."""
+    gaps = {name: getattr(more, name) for name, value in asdict(run).items() if value is None}
+    reason = more.reason if run.reason in more.reason else run.reason
+    return replace(run, **gaps, reason=reason)
 
 
 def _run(entry: Record, node: int, attempt: int) -> NodeRun:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 STREAMS_PER_CALL = 100
 
-_SETTLED_MS = 3000  # an event ingested this long ago is on every page that covers its time
+_SETTLED_MS = 60_000  # an event ingested this long ago is on every page that covers its time
 _DISORDER_MS = 1000  # a container's two outputs are stamped before they are merged
 _AWAKE_MS = 20_000
 _SHARED_SPAN_MS = 10_000  # sharing a call means reading at most this much again
@@ -21,7 +21,9 @@ class Cursor:
     stream: str
     node: int
     resume_ms: int
+    end_ms: int | None = None  # no event is later; None while the node runs
     newest_ms: int | None = None  # None until the stream's first event
+    tags: set[str] = field(default_factory=set)  # the kinds that its lines have had
     _ingested_ms: int = 0
     _taken: dict[int, int] = field(default_factory=dict)  # by time, from `resume_ms` on
     _place: tuple[int, int] = (0, 0)  # in this pass: a time, and how many events have had it
@@ -41,7 +43,8 @@ class Cursor:
             self.newest_ms = max(time_ms, self.newest_ms or 0)
             self._ingested_ms = max(ingested_ms, self._ingested_ms)
         # A batch that lands between two pages shows only its later part until the next pass.
-        if ingested_ms <= pass_began_ms - _SETTLED_MS:
+        # CloudWatch does not say how soon after its ingestion it lands.
+        if not is_new or ingested_ms <= pass_began_ms - _SETTLED_MS:
             self._advance(time_ms - _DISORDER_MS)
         return is_new
 

@@ -1,7 +1,8 @@
 """A job's life as one sequence: its states and its lines, attempt after attempt."""
 
+import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from batchgang.aws.session import Aws
@@ -12,8 +13,11 @@ from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.logs.reader import LogReader, Pace
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, numbered
+from batchgang_runtime.model.verdict import EXIT_STOPPED
 
 _LAST_LINES_MS = 3000  # for them to show in CloudWatch once their node has stopped
+_VERDICT_MS = 60_000  # for a node's last line, which is sure to come: CloudWatch promises no time
+_WITHOUT_A_VERDICT = (None, 126, 127, 137)  # the exit codes of a node that was killed or never ran
 _STRAGGLERS_MS = 40_000  # children have 30 s to stop after the main node has
 
 
@@ -60,12 +64,17 @@ Event = LogLine | Polled | AttemptRead
 
 
 def job_events(
-    aws: Aws, job: Job, selection: Selection, follow: bool, patience: Patience
+    aws: Aws,
+    job: Job,
+    selection: Selection,
+    follow: bool,
+    patience: Patience,
+    warn: Callable[[str], None] = logging.getLogger("batchgang").warning,
 ) -> Iterator[Event]:
     """The last event is an AttemptRead. With `follow`, that attempt has ended."""
     attempt, pace, began = selection.attempt or 1, Pace(), time.monotonic()
     while True:
-        reader = LogReader(aws, job, attempt, patience, pace)
+        reader = LogReader(aws, job, attempt, patience, pace, warn)
         while follow and not job.attempt_has_ended(attempt):
             reader.add(job, selection.runs(job, attempt))
             yield from selection.lines(reader.poll())
@@ -91,7 +100,17 @@ def _read_to_the_end(
         if not has_ended or not any(run.has_log for run in runs):
             return job
         stops = [run.stopped_ms or 0 for run in job.runs_of(attempt)]
-        if reader.now_ms - max(stops) >= (_STRAGGLERS_MS if is_open else _LAST_LINES_MS):
+        wait_ms = _STRAGGLERS_MS if is_open else _LAST_LINES_MS
+        if any(_prints_a_verdict(job, run) and reader.lacks_verdict_of(run) for run in runs):
+            wait_ms = _VERDICT_MS
+        if reader.now_ms - max(stops) >= wait_ms:
             return job
         time.sleep(poll_interval_s(job, 0))
         job = patience.call(load_job, aws, job.id)
+
+
+def _prints_a_verdict(job: Job, run: NodeRun) -> bool:
+    """A child that Batch stopped may have been too young to handle the signal."""
+    may_be_too_young = run.node != job.main_node and run.exit_code == EXIT_STOPPED
+    is_ours = job.place is not None and run.has_log
+    return is_ours and run.exit_code not in _WITHOUT_A_VERDICT and not may_be_too_young

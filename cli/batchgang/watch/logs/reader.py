@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -14,11 +14,12 @@ from batchgang.aws.session import Aws
 from batchgang.watch.jobs.patience import Patience
 from batchgang.watch.jobs.record import Job, NodeRun, Record, now_ms
 from batchgang.watch.logs.cursor import STREAMS_PER_CALL, Cursor, share_calls
-from batchgang.watch.logs.lines import LogLine
+from batchgang.watch.logs.lines import LogLine, split_tag
 
 _CALLS_PER_SECOND = 4  # the smallest quota of any region is 5, for the whole account
 _MOST_PER_PAGE, _LEAST_PER_PAGE, _MOST_IN_MEMORY = 10_000, 100, 30_000  # events
-_CLOCK_ERROR_MS = 3_600_000
+_CLOCK_ERROR_MS = 300_000  # between Batch's times and a host's
+_MOST_REPEATS = 5  # of a token that leads nowhere
 _HELD_BACK_MS = 6000  # Docker sends a container's lines every 5 s
 _SWEEP_EVERY_MS = 300_000
 
@@ -34,9 +35,18 @@ class Pace:
 
 
 class LogReader:
-    def __init__(self, aws: Aws, job: Job, attempt: int, patience: Patience, pace: Pace) -> None:
+    def __init__(
+        self,
+        aws: Aws,
+        job: Job,
+        attempt: int,
+        patience: Patience,
+        pace: Pace,
+        warn: Callable[[str], None],
+    ) -> None:
         self._aws, self._job, self._attempt = aws, job, attempt
-        self._patience, self._pace = patience, pace
+        self._patience, self._pace, self._warn = patience, pace, warn
+        self._has_warned = False
         self._cursors: dict[str, Cursor] = {}
         self._began_ms: int | None = None
         self._swept_ms = 0
@@ -65,12 +75,20 @@ class LogReader:
             return False
         return not found["logStreams"]
 
+    def lacks_verdict_of(self, run: NodeRun) -> bool:
+        """batchgang-node prints its verdict last. A stream with no tag at all is not its own."""
+        tags = self._cursors[run.log_stream or ""].tags
+        return "verdict" not in tags and tags != {""}
+
     def add(self, job: Job, runs: Iterable[NodeRun]) -> None:
+        """The times that are scanned stay narrow, since CloudWatch pages through empty ones too."""
         self._job = job
+        main = job.main_run(self._attempt)  # one start for all, so that they share calls
+        start_ms = max(((main and main.started_ms) or job.created_ms) - _CLOCK_ERROR_MS, 0)
         for run in sorted(runs, key=lambda each: each.started_ms or 0):
-            if run.has_log and run.log_stream and run.log_stream not in self._cursors:
-                start_ms = max(job.created_ms - _CLOCK_ERROR_MS, 0)
-                self._cursors[run.log_stream] = Cursor(run.log_stream, run.node, start_ms)
+            if run.has_log and (stream := run.log_stream):
+                cursor = self._cursors.setdefault(stream, Cursor(stream, run.node, start_ms))
+                cursor.end_ms = run.stopped_ms and run.stopped_ms + _CLOCK_ERROR_MS
 
     def sweep(self) -> Iterator[LogLine]:
         """Every line that CloudWatch has and that has not been read."""
@@ -107,6 +125,7 @@ class LogReader:
                 return
             if cursor.take(time_ms, event.get("ingestionTime", time_ms), self.now_ms):
                 for text in event.get("message", "").removesuffix("\n").split("\n"):
+                    cursor.tags.add(split_tag(text)[0])
                     yield LogLine(time_ms, self._attempt, cursor.node, text)
 
     def _events(self, group: list[Cursor], start_ms: int, limit: int) -> Iterator[Record]:
@@ -116,6 +135,8 @@ class LogReader:
             "startTime": start_ms,
             "limit": limit,
         }
+        if all(each.end_ms for each in group):
+            request["endTime"] = max(start_ms, *(each.end_ms or 0 for each in group))
         try:
             page = self._page(request)
         except ClientError as error:
@@ -129,13 +150,33 @@ class LogReader:
                 *(self._events(h, start_ms, limit) for h in halves), key=_time_of
             )
             return
+        yield from self._from_page_on(page, request)
+
+    def _from_page_on(self, page: dict[str, Any], request: dict[str, Any]) -> Iterator[Record]:
+        """Only a missing token is the end. One that comes back unchanged may still lead on."""
+        repeats = 0
+        given: set[str] = set()  # ids of the events that the current token has already led to
         while True:
-            yield from page.pop("events", [])
-            token = page.get("nextToken")
-            if not token or token == request.get("nextToken"):  # an empty page is not the end
+            events = [each for each in page.pop("events", []) if each.get("eventId") not in given]
+            yield from events
+            if not (token := page.get("nextToken")):
                 return
+            if token != request.get("nextToken"):
+                repeats, given = 0, set()
+            elif events:
+                repeats, given = 0, given | {each["eventId"] for each in events}
+            elif (repeats := repeats + 1) > _MOST_REPEATS:
+                return self._give_up()
             request["nextToken"] = token
             page = self._page(request)
+
+    def _give_up(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(
+                f"CloudWatch keeps sending the same page, so lines of attempt {self._attempt} "
+                f"may be missing. Read them again: batchgang logs {self._job.id}"
+            )
 
     def _page(self, request: dict[str, Any]) -> dict[str, Any]:
         self._pace.wait_for_turn()

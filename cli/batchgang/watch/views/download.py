@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,10 @@ from batchgang.aws.cluster import Cluster
 from batchgang.aws.limits import MOST_ATTEMPTS
 from batchgang.aws.session import Aws
 from batchgang.notices import Notices
+from batchgang.watch.jobs.attempt_folders import output_folders
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.logs.events import Selection
+from batchgang.watch.outputs.copies import without_copies
 from batchgang.watch.outputs.picks import overview, picked, unmatched
 from batchgang.watch.outputs.plan import Placed, plan_download
 from batchgang.watch.outputs.summary import some_of, summarise, total_size, visible
@@ -37,7 +39,7 @@ class _Source:
     place: JobPlace
     name: str
     attempt: int
-    attempts: Sequence[int]  # all that may have outputs, in order
+    folders: Mapping[int, int]  # the number in S3 of each attempt that may have outputs
     main_node: int = 0
     caveat: str = ""
 
@@ -54,7 +56,7 @@ def download(
 ) -> int:
     """Returns the exit code: 0 only if the folder now holds every file."""
     source, files = _choose(aws, cluster, wanted, attempt, picks)
-    leaf = "output" if source.attempt == source.attempts[-1] else f"attempt-{source.attempt}"
+    leaf = "output" if source.attempt == max(source.folders) else f"attempt-{source.attempt}"
     folder = folder or Path(RUNS, source.name, leaf)
     with Notices().progress("downloading", total_size(files)) as advance:
         done = Transfer(aws, source.place.bucket, _make(folder), overwrite, advance).run(files)
@@ -109,11 +111,13 @@ def _choose(
             f"no output of attempt {source.attempt} matches {missing[0][:200]!r}",
             f"It has:\n{some_of(rows, 20)}\n--list shows every file.",
         )
-    return source, picked(files, picks)
+    return source, without_copies(aws, source.place.bucket, picked(files, picks))
 
 
 def _files_of(aws: Aws, source: _Source, attempt: int) -> list[Placed]:
-    prefix = source.place.outputs_prefix(attempt)
+    if attempt not in source.folders:
+        return []
+    prefix = source.place.outputs_prefix(source.folders[attempt])
     objects = stored_under(aws, source.place.bucket, prefix)
     return plan_download(objects, prefix, source.main_node, sys.platform != "linux", sys.platform)
 
@@ -122,7 +126,7 @@ def _in_other_attempts(
     aws: Aws, source: _Source, files: list[Placed], picks: Sequence[str]
 ) -> Iterator[str]:
     here = {file.parts for file in files}
-    for other in (each for each in source.attempts if each != source.attempt):
+    for other in (each for each in sorted(source.folders) if each != source.attempt):
         theirs = picked(_files_of(aws, source, other), picks)
         if lacking := [each for each in theirs if (each.instead_of or each.parts) not in here]:
             yield (
@@ -145,31 +149,31 @@ def _source_of_job(aws: Aws, cluster: Cluster, wanted: str | None, attempt: int 
         caveat = f"job {job.short_id} is {job.status}: there may be more outputs later"
     elif job.status != "SUCCEEDED" or attempt < job.attempt:
         caveat = f"attempt {attempt} of job {job.short_id} failed: its outputs may be incomplete"
-    attempts = range(1, job.attempt + 1)
-    return _Source(job.place, job.id, attempt, attempts, job.main_node, caveat)
+    return _Source(job.place, job.id, attempt, output_folders(aws, job), job.main_node, caveat)
 
 
 def _source_at(aws: Aws, url: str, attempt: int | None) -> _Source:
-    """For a job that Batch has forgotten."""
+    """It needs nothing of Batch, so attempts have the numbers of their folders."""
     try:
         place = JobPlace.from_url(url)
     except ValueError as expected:
         raise ConfigError(f"{url!r} is not a job's folder, {expected}") from None
-    attempts = _attempts_with_outputs(aws, place) or [1]
+    folders = {n: n for n in range(1, MOST_ATTEMPTS + 1)}
+    attempts = _attempts_with_outputs(aws, place, folders) or [1]
     name = re.sub(r"[^\w-]", "_", place.prefix.split("/")[-2])
-    return _Source(place, name, attempt or attempts[-1], attempts)
+    return _Source(place, name, attempt or attempts[-1], {n: n for n in attempts})
 
 
-def _attempts_with_outputs(aws: Aws, place: JobPlace) -> list[int]:
+def _attempts_with_outputs(aws: Aws, place: JobPlace, folders: Mapping[int, int]) -> list[int]:
     def has_some(attempt: int) -> bool:
-        return any(stored_under(aws, place.bucket, place.outputs_prefix(attempt)))
+        return any(stored_under(aws, place.bucket, place.outputs_prefix(folders[attempt])))
 
-    return list(filter(has_some, range(1, MOST_ATTEMPTS + 1)))
+    return list(filter(has_some, sorted(folders)))
 
 
 def _nothing_there(aws: Aws, source: _Source) -> ConfigError:
     advice, url = _WHAT_COMES_BACK, visible(source.place.url)
-    if others := _attempts_with_outputs(aws, source.place):
+    if others := _attempts_with_outputs(aws, source.place, source.folders):
         advice = f"There are some of {numbered('attempt', others)}: pass --attempt {others[-1]}."
     return ConfigError(f"attempt {source.attempt} has no outputs in {url}", advice)
 

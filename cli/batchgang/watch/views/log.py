@@ -14,7 +14,7 @@ def show_log(aws: Aws, job: Job, selection: Selection, style: Style) -> None:
     terminal = Terminal()
     printer, attempt = LogPrinter(terminal, style, job), 0
     try:
-        for event in job_events(aws, job, selection, False, Patience(BRIEF_S)):
+        for event in job_events(aws, job, selection, False, Patience(BRIEF_S), terminal.warn):
             if isinstance(event, LogLine):
                 if event.attempt != attempt and job.attempt > 1:
                     terminal.say(f"attempt {event.attempt}")

@@ -8,11 +8,12 @@ from botocore.exceptions import ClientError
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.session import Aws
 from batchgang.watch.api import Ending, ending
+from batchgang.watch.explain.startup import describe_startup, startup_seconds
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import duration, usage
 from batchgang.watch.jobs.checkpoints import checkpoint_folder, own_folder
 from batchgang.watch.jobs.find import fleet_of
-from batchgang.watch.jobs.record import Job, now_ms
+from batchgang.watch.jobs.record import Job, NodeRun, now_ms
 from batchgang.watch.jobs.surroundings import look_around, price_of
 from batchgang.watch.terminal import Terminal
 from batchgang.watch.views.facts import iso_time, job_facts
@@ -29,6 +30,10 @@ class Status:
     node_hours: float
     hourly_price: float | None
     checkpoint_folder: str | None = None  # None without /shared, or if it cannot be told
+
+    def startup(self, attempt: int) -> dict[str, float]:
+        report = next((end.reported for end in self.endings if end.attempt == attempt), None)
+        return startup_seconds(self.job, attempt, report)
 
 
 def show_status(aws: Aws, cluster: Cluster, job: Job, as_json: bool) -> None:
@@ -80,11 +85,13 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
         if main and main.started_ms and main.stopped_ms:
             ran = f" ran for {duration((main.stopped_ms - main.started_ms) / 1000)}"
         yield f"\nAttempt {end.attempt}{ran}:" if main else ""
+        yield from describe_startup(status.startup(end.attempt))
         yield render(end.verdict)
     if not job.has_ended:
         running = job.status == "RUNNING" and job.started_ms
         ran = f" has run for {_since(job.started_ms or 0)}" if running else ""
         yield f"\nAttempt {job.attempt}{ran}:" if ran or job.attempt > 1 else ""
+        yield from describe_startup(status.startup(job.attempt))
         yield from status.explanation
 
 
@@ -104,6 +111,8 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
         "checkpoints": own_folder(job),
         "node_hours": round(status.node_hours, 6),
         "cost_usd": None if price is None else round(status.node_hours * price, 6),
+        "startup": status.startup(job.attempt),
+        "lost_nodes": _lost(job.lost_runs(job.attempt)),
         "attempts": [
             {
                 "attempt": main.attempt,
@@ -112,8 +121,17 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
                 "batch_exit_code": main.exit_code,
                 "batch_reason": main.reason or None,
                 "has_report": end.reported is not None,
+                "startup": status.startup(main.attempt),
+                "lost_nodes": _lost(job.lost_runs(main.attempt)),
                 **asdict(end.verdict),
             }
             for main, end in zip(job.attempts, status.endings, strict=False)
         ],
     }
+
+
+def _lost(runs: list[NodeRun]) -> list[dict[str, object]]:
+    return [
+        {"node": run.node, "started": iso_time(run.started_ms), "batch_reason": run.reason or None}
+        for run in runs
+    ]
