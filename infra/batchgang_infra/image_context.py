@@ -68,6 +68,10 @@ def ecr_parts(uri: str) -> dict[str, str] | None:
     return found.groupdict() if found else None
 
 
+def repository_arn(partition: str, parts: dict[str, str]) -> str:
+    return "arn:{0}:ecr:{region}:{account}:repository/{repository}".format(partition, **parts)
+
+
 def _dockerfile(kind: str) -> str:
     return f"containers/{kind}.Dockerfile"
 

@@ -1,5 +1,6 @@
 """The configs that the tests share. Each is synthesized once, so each covers many options."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +12,11 @@ else:
     import tomli as tomllib
 
 ROOT = Path(__file__).parents[2]
-STARTER_TEXT = (ROOT / "batchgang.toml").read_text("utf-8")
+FIRST_TEXT = (ROOT / "batchgang.toml").read_text("utf-8")
+# The starter once its user has taken the next step, and switched on its GPU fleet.
+STARTER_TEXT = re.sub(
+    r"# \[fleets\.gpu\]\n(# .*\n)+", lambda found: found[0].replace("# ", ""), FIRST_TEXT
+)
 STARTER = tomllib.loads(STARTER_TEXT)
 
 BLOCK = "cr-0b10c0000000000000"
@@ -89,5 +94,7 @@ WITH_LUSTRE = config(
     shared={**LUSTRE, "security_group": FILE_SYSTEM_GROUP},
 )
 WITHOUT_SHARED = config(
-    fleets={"renamed": fleet()}, shared={"type": "none"}, images={"gpu": {"uri": PREBUILT}}
+    fleets={"renamed": fleet()},
+    shared={"type": "none"},
+    images={"gpu": {"uri": f"{ECR_REGISTRY}/team/ready:1"}},
 )

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import boto3
 import pytest
+from sample_configs import STARTER_TEXT
 
 from fake_aws import launch
 from fake_aws.cdk import Cdk
@@ -39,6 +40,7 @@ def workplace(tmp_path_factory):
 def project(workplace):
     command = install(workplace, wheel(workplace))
     run(command, "init", workplace / "my cluster")
+    (workplace / "my cluster/batchgang.toml").write_text(STARTER_TEXT)
     return workplace / "my cluster"
 
 

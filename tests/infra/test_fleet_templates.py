@@ -166,12 +166,14 @@ def test_any_node_count_can_be_submitted_by_name():
     }
 
 
-def test_only_a_bad_node_or_a_lost_host_is_retried():
+def test_only_a_bad_node_a_lost_host_or_a_failed_start_is_retried():
     assert synthesize(STARTER).fleet("gpu").definition["RetryStrategy"] == {
         "Attempts": 2,
         "EvaluateOnExit": [
             {"Action": "RETRY", "OnExitCode": "75"},
             {"Action": "RETRY", "OnStatusReason": "Host EC2*"},
+            {"Action": "RETRY", "OnReason": "CannotPullContainerError*"},
+            {"Action": "RETRY", "OnReason": "DockerTimeoutError*"},
             {"Action": "EXIT", "OnReason": "*"},
         ],
     }

@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
-from sample_configs import ECR_REGISTRY, OWN, PREBUILT, STARTER, WITHOUT_SHARED
+from sample_configs import ECR_REGISTRY, OWN, PREBUILT, STARTER, WITHOUT_SHARED, config, fleet
 from synthesis import ACCOUNT, needs_cdk, synthesize
 
 import batchgang_runtime
@@ -116,3 +117,76 @@ def test_a_base_in_another_ecr_gets_a_login_and_the_right_to_pull():
         if "ecr:BatchGetImage" in statement["Action"]
     ]
     assert "arn:aws:ecr:us-west-2:444455556666:repository/team/torch" in pulled
+
+
+@needs_cdk
+def test_one_build_runs_at_a_time_and_an_image_without_a_tag_expires():
+    images = synthesize(STARTER).images
+    assert images.one(BUILD, "cpu").id in images.one(BUILD, "gpu").raw["DependsOn"]
+    policy = json.loads(images.one("ECR::Repository")["LifecyclePolicy"]["LifecyclePolicyText"])
+    assert [each["selection"]["tagStatus"] for each in policy["rules"]].count("untagged") == 1
+
+
+def run_build(images, folder, *, failing):
+    """As CodeBuild does: one shell, which stops at the first command that fails."""
+    spec = json.loads(images.one("CodeBuild::Project")["Source"]["BuildSpec"])
+    for name in ("aws", "docker", "unzip"):
+        (folder / name).write_text(
+            f'#!/bin/sh\necho "{name} $*" >>"$calls"\n! echo "{name} $*" | grep -qE "$failing"\n'
+        )
+        (folder / name).chmod(0o755)
+    variables = {
+        "PATH": f"{folder}:{os.defpath}",
+        "calls": str(folder / "calls"),
+        "failing": failing,
+        "repositoryUri": "registry.invalid/batchgang/research",
+        "repositoryRegion": "us-east-1",
+        "imageTag": "cpu-1",
+        "buildCommand": "docker buildx build .",
+    }
+    script = "".join(
+        f"{each}\n[ $? = 0 ] || exit 1\n" for each in spec["phases"]["build"]["commands"]
+    )
+    done = subprocess.run(["sh", "-c", script], cwd=folder, env=variables, timeout=120)
+    return done.returncode, (folder / "calls").read_text().splitlines()
+
+
+PUSH = "docker push registry.invalid/batchgang/research:cpu-1"
+
+
+@needs_cdk
+def test_a_rollback_does_not_build_the_old_tag_again(tmp_path):
+    assert run_build(synthesize(STARTER).images, tmp_path, failing="docker") == (
+        0,
+        [
+            "aws ecr describe-images --region us-east-1 --repository-name batchgang/research "
+            "--image-ids imageTag=cpu-1"
+        ],
+    )
+
+
+@needs_cdk
+@pytest.mark.parametrize(
+    ("also_failing", "is_pushed"),
+    [("nothing", True), ("ecr-public|public.ecr.aws", True), ("buildx build", False)],
+)
+def test_a_new_tag_is_built_with_or_without_ecr_public(tmp_path, also_failing, is_pushed):
+    failing = f"describe-images|{also_failing}"
+    code, calls = run_build(synthesize(STARTER).images, tmp_path, failing=failing)
+    assert (code == 0, PUSH in calls) == (is_pushed, is_pushed)
+
+
+@needs_cdk
+@pytest.mark.parametrize("region", ["us-gov-west-1", "cn-north-1"])
+def test_a_partition_without_ecr_public_is_not_asked_for_it(region):
+    elsewhere = config(region=region, zone=f"{region}a", fleets={"cpu": fleet("c6i.large")})
+    for data, expected in ((elsewhere, False), (STARTER, True)):
+        text = json.dumps(synthesize(data).images.raw)
+        assert ("ecr-public" in text, "RegistryPublicReadOnly" in text) == (expected, expected)
+
+
+@needs_cdk
+def test_a_submitter_may_look_for_a_prebuilt_image():
+    policy = synthesize(WITHOUT_SHARED).cluster.one("IAM::ManagedPolicy")["PolicyDocument"]
+    (looking,) = [each for each in policy["Statement"] if each["Action"] == "ecr:DescribeImages"]
+    assert "arn:aws:ecr:us-west-2:444455556666:repository/team/ready" in looking["Resource"]

@@ -1,12 +1,13 @@
 import json
 import os
 import re
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from sample_configs import ROOT, STARTER_TEXT
+from sample_configs import ROOT, STARTER_TEXT, tomllib
 from synthesis import QUIET_NODE
 
 from batchgang.main import main
@@ -40,7 +41,10 @@ def test_init_writes_the_same_config_and_app_as_the_checkouts(batchgang, tmp_pat
     assert written.keys() == {"batchgang.toml", "app.py", "cdk.json", "train.py"}
     for name in ("batchgang.toml", "app.py"):
         assert written[name] == (ROOT / name).read_text()
-    assert "cdk deploy --all" in output
+    assert list(tomllib.loads(written["batchgang.toml"])["fleets"]) == ["cpu"]
+    for text in (output, (ROOT / "README.md").read_text(), (ROOT / "docs/deploy.md").read_text()):
+        steps = re.findall(r"(?m)^ *(?:npx aws-)?(?:cdk|batchgang) (bootstrap|doctor|deploy)", text)
+        assert steps[:3] == ["bootstrap", "doctor", "deploy"]
 
 
 @pytest.mark.slow

@@ -67,7 +67,16 @@ def test_efa_may_leave_for_its_own_group_and_the_default_group_keeps_its_rules(d
         )
         for r in cluster.all("EC2::SecurityGroupEgress")
     ] == [(nodes, "-1", nodes), (nodes, "-1", "0.0.0.0/0")]
+    to_self, to_anywhere = cluster.all("EC2::SecurityGroupEgress")
+    assert to_anywhere.raw["DependsOn"] == [to_self.id]
     assert not [each for each in cluster.resources.values() if each.type.startswith("Custom")]
+
+
+def test_shared_is_there_before_the_hosts_and_until_they_are_gone():
+    starter = synthesize(STARTER)
+    needed = {each.id for each in starter.cluster.resources.values() if "/Shared/" in each.path}
+    assert starter.cluster.one("EFS::MountTarget").id in needed
+    assert needed <= set(starter.fleet("cpu").environment.raw["DependsOn"])
 
 
 def test_private_subnets_leave_through_one_nat_and_reach_s3_past_it():

@@ -17,8 +17,8 @@ NEXT_STEPS = f"""Next, in the folder with these files:
   edit {FILE_NAME}                   choose the region, zone and fleets
   npm install -g aws-cdk                if you have no cdk command yet
   cdk bootstrap                         once per account and region
+  batchgang doctor                      check that the account has what the deploy needs
   cdk deploy --all                      about $37 a month while idle
-  batchgang doctor                      check quotas and the network
   batchgang submit --fleet cpu --nodes 2 -- python {_STARTER}"""
 
 

@@ -9,6 +9,7 @@ from aws_cdk import aws_iam as iam
 from constructs import Construct
 
 from batchgang_infra.constructs.storage import Stores
+from batchgang_infra.image_context import ecr_parts, repository_arn
 from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.names import CLUSTER_TAG, CODE_PREFIX, JOBS_PREFIX, Names
 
@@ -139,7 +140,10 @@ def _submitter_rights(
             [_arn("logs", f"log-group:{stores.log_group}:*")],
         ),
         _allow(["ssm:GetParameters"], [_arn("ssm", "parameter/cdk-bootstrap/hnb659fds/version")]),
-        _allow(["ecr:DescribeImages"], [_arn("ecr", f"repository/{names.repository}")]),
+        _allow(
+            ["ecr:DescribeImages"],
+            [_arn("ecr", f"repository/{names.repository}"), *_prebuilt_repositories(config)],
+        ),
         *_in_s3([f"{stores.bucket}/{each}" for each in (CODE_PREFIX, JOBS_PREFIX)], _READ + _WRITE),
     ]
     if config.storage.bucket and config.access.kms_keys:  # one may be that bucket's
@@ -151,11 +155,17 @@ def _submitter_rights(
     return rights
 
 
+def _prebuilt_repositories(config: ClusterConfig) -> list[str]:
+    found = (ecr_parts(image.uri or "") for _, image in config.images)
+    return list(dict.fromkeys(repository_arn(Aws.PARTITION, each) for each in found if each))
+
+
 def _buckets_to_list(config: ClusterConfig) -> tuple[list[str], list[str]]:
     """Those of [access] that fit in the submitter's policy, and the rest."""
     buckets = list(dict.fromkeys(each.partition("/")[0] for each in config.access.readable))
     keys = config.access.kms_keys if config.storage.bucket else []
     room = _ROOM_FOR_LISTS - sum(len(f'"{key}",') for key in keys)
+    room -= sum(len(f'"{arn}",') for arn in _prebuilt_repositories(config))
     lengths = accumulate(len(f'"arn:aws-us-gov:s3:::{bucket}",') for bucket in buckets)
     fitting = sum(length <= room for length in lengths)
     return buckets[:fitting], buckets[fitting:]

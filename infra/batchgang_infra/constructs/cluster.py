@@ -47,7 +47,7 @@ class Cluster(Construct):
         govern(self, config)
         self._names = Names(config.name)
         zones = sorted({plan.zone for plan in plans})
-        # Hosts need their way out from when they start until they are gone.
+        # Hosts need their way out, and jobs /shared, from when they start until they are gone.
         connectivity = DependencyGroup()
         subnets = subnets or _own_subnets(config)
         in_new_vpc = subnets is None
@@ -70,7 +70,7 @@ class Cluster(Construct):
 
         volume = None
         if stores.file_system:
-            volume = SharedMount(
+            mount = SharedMount(
                 self,
                 "Shared",
                 shared=config.shared,
@@ -79,7 +79,9 @@ class Cluster(Construct):
                 zones=zones,
                 in_new_vpc=in_new_vpc,
                 nodes_group=self.security_group.group_id,
-            ).volume
+            )
+            connectivity.add(mount)
+            volume = mount.volume
 
         commons = Commons(
             project, subnets, self.security_group.group_id, stores, self.access, volume

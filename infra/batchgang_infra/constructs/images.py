@@ -2,9 +2,10 @@
 
 import json
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
-from aws_cdk import Aws, RemovalPolicy, Stack
+from aws_cdk import Aws, Duration, RemovalPolicy, Stack
 from aws_cdk import aws_codebuild as codebuild
 from aws_cdk import aws_ecr as ecr
 from aws_cdk import aws_iam as iam
@@ -14,11 +15,18 @@ from constructs import Construct
 
 from batchgang_infra.config.load import Project
 from batchgang_infra.constructs.governance import govern
-from batchgang_infra.image_context import ImageContext, ecr_parts, image_context
+from batchgang_infra.image_context import ImageContext, ecr_parts, image_context, repository_arn
 from batchgang_infra.model.fleet_plan import plan_fleets
 from batchgang_infra.names import Names
 
 _KEPT_IMAGES = 5  # of each kind: enough for a retry of a job that outlived some deploys
+_UNTAGGED_AGE = Duration.days(14)
+_PARTITIONS_WITHOUT_ECR_PUBLIC = ("cn-", "eusc-", "eu-isoe-", "us-gov-", "us-iso")  # by region
+_SEEK_TAG = (
+    'if aws ecr describe-images --region "$repositoryRegion" '
+    '--repository-name "${repositoryUri#*/}" --image-ids "imageTag=$imageTag"; '
+    "then is_built=yes; else is_built=; fi"
+)
 _PULL = ["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
 
 
@@ -38,8 +46,11 @@ class Images(Construct):
             removal_policy=RemovalPolicy.DESTROY,
             empty_on_delete=True,
             lifecycle_rules=[
-                ecr.LifecycleRule(tag_prefix_list=[f"{kind}-"], max_image_count=_KEPT_IMAGES)
-                for kind, _ in config.images
+                *(
+                    ecr.LifecycleRule(tag_prefix_list=[f"{kind}-"], max_image_count=_KEPT_IMAGES)
+                    for kind, _ in config.images
+                ),
+                ecr.LifecycleRule(tag_status=ecr.TagStatus.UNTAGGED, max_image_age=_UNTAGGED_AGE),
             ],
         )
         self.uris: dict[str, str] = {}
@@ -57,8 +68,12 @@ class Images(Construct):
                 # Spelled out: an export could not change while the cluster's stack used it.
                 registry = f"{Aws.ACCOUNT_ID}.dkr.ecr.{Aws.REGION}.{Aws.URL_SUFFIX}"
                 self.uris[kind] = f"{registry}/{name}:{context.tag}"
+        # One at a time, the quick CPU image first: by default an account may run one such build,
+        # and time in CodeBuild's queue would count against CloudFormation's hour.
+        for later, earlier in pairwise(builds):
+            later.node.add_dependency(earlier)
         if builds:
-            self._fit_out_builder(builds[0], bases)
+            self._fit_out_builder(builds[0], bases, config.region)
         # The library puts its project and function, with their roles, at the top of the stack.
         for child in stack.node.children:
             if isinstance(child, Construct) and child.node.id not in not_ours:
@@ -78,7 +93,7 @@ class Images(Construct):
                 tag=context.tag,
             )
 
-    def _fit_out_builder(self, build: ContainerImageBuild, bases: list[str]) -> None:
+    def _fit_out_builder(self, build: ContainerImageBuild, bases: list[str], region: str) -> None:
         # The library keeps one project per stack, and has no options for what follows.
         role = build.grant_principal
         assert isinstance(role, iam.Role)
@@ -91,15 +106,36 @@ class Images(Construct):
 
         logins = []
         for base in filter(None, map(ecr_parts, bases)):
-            arn = "arn:{0}:ecr:{region}:{account}:repository/{repository}"
-            resources = [arn.format(Aws.PARTITION, **base)]
+            resources = [repository_arn(Aws.PARTITION, base)]
             role.add_to_principal_policy(iam.PolicyStatement(actions=_PULL, resources=resources))
             # A failure in this phase would never be reported to CloudFormation; the pull's will.
             logins.append(
                 f"aws ecr get-login-password --region {base['region']} | "
                 f"docker login --username AWS --password-stdin {base['registry']} || true"
             )
+        spec = json.loads(Stack.of(self).resolve(resource.source)["buildSpec"])
         if logins:
-            spec = json.loads(Stack.of(self).resolve(resource.source)["buildSpec"])
             spec["phases"]["pre_build"] = {"commands": logins}
-            resource.add_property_override("Source.BuildSpec", json.dumps(spec, indent=2))
+        has_ecr_public = not region.startswith(_PARTITIONS_WITHOUT_ECR_PUBLIC)
+        if not has_ecr_public:  # nor its managed policy, which is the role's only one
+            role_resource = role.node.default_child
+            assert isinstance(role_resource, iam.CfnRole)
+            role_resource.add_property_deletion_override("ManagedPolicyArns")
+        phase = spec["phases"]["build"]
+        phase["commands"] = _build_commands(phase["commands"], has_ecr_public)
+        resource.add_property_override("Source.BuildSpec", json.dumps(spec, indent=2))
+
+
+def _build_commands(usual: list[str], has_ecr_public: bool) -> list[str]:
+    """The library's, but a tag is built only once.
+
+    A rollback asks for the old tag again. To build it would change the image that jobs run, and
+    would fail again if the cause was outside the config.
+    """
+    commands = []
+    for command in usual:
+        if "ecr-public" not in command:
+            commands.append(command)
+        elif has_ecr_public:  # the login only raises a rate limit, and a boundary may bar it
+            commands.append(f"{command} || true")
+    return [_SEEK_TAG, *(f'if [ -z "$is_built" ]; then {each}; fi' for each in commands)]

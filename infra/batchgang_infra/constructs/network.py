@@ -127,7 +127,7 @@ class NodeSecurityGroup(Construct):
             source_security_group_id=self.group_id,
             description="Nodes to each other",
         )
-        ec2.CfnSecurityGroupEgress(
+        to_self = ec2.CfnSecurityGroupEgress(
             self,
             "ToSelf",
             group_id=self.group_id,
@@ -135,7 +135,7 @@ class NodeSecurityGroup(Construct):
             destination_security_group_id=self.group_id,
             description="EFA to other nodes",
         )
-        ec2.CfnSecurityGroupEgress(
+        to_anywhere = ec2.CfnSecurityGroupEgress(
             self,
             "ToAnywhere",
             group_id=self.group_id,
@@ -143,3 +143,5 @@ class NodeSecurityGroup(Construct):
             cidr_ip=_ANYWHERE,
             description="AWS services, registries and data",
         )
+        # Each egress rule that CloudFormation creates revokes the rule for everything, even ours.
+        to_anywhere.node.add_dependency(to_self)
