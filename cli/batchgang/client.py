@@ -24,6 +24,7 @@ from batchgang.submit.spec import DEFAULT_RETRIES, JobSpec, option_variables
 from batchgang.watch import api
 from batchgang.watch.api import StillRunningError
 from batchgang.watch.jobs.find import find_job
+from batchgang.watch.jobs.record import Job
 from batchgang.watch.jobs.stacks import fetch_stacks
 from batchgang.watch.logs.lines import LogLine
 from batchgang_runtime.model.errors import ConfigError
@@ -105,7 +106,12 @@ class Client:
     def wait(self, job: str, timeout: timedelta | None = None) -> Report:
         """Raises TimeoutError, which leaves the job running."""
         timeout_s = None if timeout is None else timeout.total_seconds()
-        return api.wait(self.aws, self._id(job), timeout_s)
+        if job not in self.aws.known_jobs:  # to find one may take longer than the timeout
+            found = self._find(job)
+            if found.is_forgotten:
+                return self.report(found.id)
+            job = found.id
+        return api.wait(self.aws, job, timeout_s)
 
     def logs(
         self,
@@ -117,25 +123,27 @@ class Client:
         attempt: int | None = None,
     ) -> Iterator[LogLine]:
         """The nodes' lines in time order. With `follow`, until the job ends."""
-        job_id = self._id(job)
-        return api.logs(self.aws, job_id, follow=follow, node=node, rank=rank, attempt=attempt)
+        found = self._find(job)
+        return api.logs(self.aws, found, follow=follow, node=node, rank=rank, attempt=attempt)
 
+    @aws_errors()
     def report(self, job: str, attempt: int | None = None) -> Report:
         """Of the last attempt by default. Raises StillRunningError before its end."""
-        return api.report(self.aws, self._id(job), attempt)
+        return api.ending(self.aws, self._find(job), attempt).report
 
     @aws_errors()
     def stacks(self, job: str) -> str:
         """Where each rank of a running job is. It takes a few seconds."""
-        return fetch_stacks(self.aws, find_job(self.aws, self.cluster, job))
+        return fetch_stacks(self.aws, self._find(job))
 
     def cancel(self, job: str) -> bool:
         """Does not wait for the job to stop. False if it had already ended."""
-        return api.cancel(self.aws, self._id(job, to_cancel=True))
+        found = self._find(job, to_cancel=True)
+        return not found.has_ended and api.cancel(self.aws, found.id)
 
     @aws_errors()
-    def _id(self, job: str, *, to_cancel: bool = False) -> str:
-        return find_job(self.aws, self.cluster, job, to_cancel=to_cancel).id
+    def _find(self, job: str, *, to_cancel: bool = False) -> Job:
+        return find_job(self.aws, self.cluster, job, to_cancel=to_cancel)
 
 
 def _variables(options: JobOptions) -> dict[str, str]:

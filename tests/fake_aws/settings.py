@@ -31,6 +31,7 @@ class Plan:
     faulty_attempts: list | None = None
     own_attempts: bool = True
     unseen_s: float = 0
+    unfiltered_s: float = 0
     log_delay_s: float = 0
     event_delay_s: float = 0
     page_size: int = 10_000

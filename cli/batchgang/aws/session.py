@@ -39,6 +39,7 @@ class Aws:
 
     def __init__(self, region: str, session: boto3.Session | None = None) -> None:
         self.region = region
+        self.known_jobs: set[str] = set()  # ids of jobs that exist, even if Batch leaves them out
         self._session = session or boto3.Session()
         self._lock = threading.Lock()  # clients are thread-safe, but their session is not
 

@@ -39,11 +39,12 @@ from batchgang.watch.jobs.checkpoints import (
     folder_by_id,
     is_on_shared,
 )
+from batchgang.watch.jobs.receipts import Receipt
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
 from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile, JobPlace
-from batchgang_runtime.model.options import resolve_options
+from batchgang_runtime.model.options import VARIABLES, resolve_options
 from batchgang_runtime.model.phrases import count
 from batchgang_runtime.model.variables import CHECKPOINT_DIR
 
@@ -53,6 +54,8 @@ if TYPE_CHECKING:
         SubmitJobRequestTypeDef,
     )
 
+_OF_CHECKPOINTS = (VARIABLES["checkpoints"], CLAIMED_FOLDER)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -61,6 +64,7 @@ class Plan:
     job_file: JobFile  # as yet without its code's key
     own_definition: RegisterJobDefinitionRequestTypeDef | None
     request: SubmitJobRequestTypeDef
+    receipt: Receipt
     folder_to_claim: SharedFolder | None = None  # a checkpoint folder that is not the job's own
 
 
@@ -102,6 +106,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         check_data(aws, cluster, fleet, spec.nodes, data, notices)
     if to_claim := _check_folders(aws, cluster, job_file, options.checkpoints, place):
         spec = replace(spec, variables={**spec.variables, CLAIMED_FOLDER: to_claim.path})
+    user = caller_name(aws)
     request = submit_request(
         spec,
         queue=fleet.queue,
@@ -112,7 +117,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         own_tags={
             CLUSTER_TAG: cluster.name,
             FLEET_TAG: fleet.name,
-            USER_TAG: caller_name(aws),
+            USER_TAG: user,
             URL_TAG: place.url,
         },
     )
@@ -129,7 +134,9 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     ]
     for warning in filter(None, warnings):
         notices.warn(warning)
-    return Plan(place, listing, job_file, own, request, to_claim)
+    kept = {name: spec.variables[name] for name in _OF_CHECKPOINTS if name in spec.variables}
+    receipt = Receipt(place.url, request["jobName"], fleet.queue, spec.nodes, user, kept)
+    return Plan(place, listing, job_file, own, request, receipt, to_claim)
 
 
 def _upload(folder: Path, cluster: Cluster, features: Features, data: list[DataSet]) -> Listing:

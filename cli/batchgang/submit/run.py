@@ -44,13 +44,15 @@ def run_submit(
         spec = make_spec()
         with aws_errors():
             aws, cluster = open_cluster(cluster_name, region)
-            job_id = send_job(aws, plan_job(aws, cluster, spec, notices), notices)
+            plan = plan_job(aws, cluster, spec, notices)
+            job_id = send_job(aws, plan, notices)
     except ConfigError as error:
         if report_file and not isinstance(error, SubmitInDoubtError):
             with suppress(OSError):  # the refusal matters more
                 write_report(report_file, Report(bad_input(error)))
         raise
     notices.say(f"submitted {spec.job_name} as job {job_id}")
+    notices.say(f"files: {plan.place.url}")
     if detach:
         print(job_id)
         where = f"{job_id} --cluster {cluster.name} --region {cluster.region}"

@@ -26,6 +26,7 @@ from batchgang.notices import Notices
 from batchgang.submit.claims import SharedFolder
 from batchgang.submit.plan import Plan
 from batchgang.submit.upload import upload_folder
+from batchgang.watch.jobs.receipts import store_receipt
 from batchgang_runtime.model.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -53,8 +54,10 @@ def send_job(aws: Aws, plan: Plan, notices: Notices) -> str:
         raise
     try:
         job_id = _submit_once(aws, plan.request, notices)
+        aws.known_jobs.add(job_id)
         if folder:
             _confirm(aws, folder, etag, job_id)
+        _leave_receipt(aws, plan, job_id, notices)
     except KeyboardInterrupt:
         notices.warn(f"Batch may already have job {plan.request['jobName']}. {_LOOK_FIRST}")
         raise
@@ -63,6 +66,16 @@ def send_job(aws: Aws, plan: Plan, notices: Notices) -> str:
             folder.release(aws, etag)
         raise
     return job_id
+
+
+def _leave_receipt(aws: Aws, plan: Plan, job_id: str, notices: Notices) -> None:
+    try:
+        store_receipt(aws, plan.place.bucket, job_id, plan.receipt)
+    except BOTO_ERRORS as error:
+        notices.warn(
+            f"once Batch forgets job {job_id}, only {plan.place.url} will lead to its files: "
+            f"{explain(error)}"
+        )
 
 
 def _confirm(aws: Aws, folder: SharedFolder, etag: str, job_id: str) -> None:

@@ -10,7 +10,7 @@ from batchgang.aws.identity import caller_name
 from batchgang.aws.session import Aws
 from batchgang.watch.explain.ending import attempt_verdict, without_a_report
 from batchgang.watch.jobs.attempt_folders import stored_report
-from batchgang.watch.jobs.fetch import load_job, parse_report, poll_interval_s
+from batchgang.watch.jobs.fetch import JobNotShownError, load_job, parse_report, poll_interval_s
 from batchgang.watch.jobs.patience import BRIEF_S, LONG_S, Patience
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.logs.events import Selection, job_events
@@ -68,7 +68,11 @@ def until_ended(aws: Aws, job_id: str, timeout_s: float | None = None) -> Job:
     while True:
         left_s = deadline - time.monotonic()
         try:
-            job = Patience(min(left_s, LONG_S)).call(load_job, aws, job_id, job)
+            job = Patience(min(left_s, LONG_S)).call(load_job, aws, job_id, job, left_s)
+        except JobNotShownError as error:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(str(error)) from None
+            raise
         except BOTO_ERRORS as error:
             if is_transient(error) and left_s < LONG_S:
                 raise TimeoutError(f"AWS did not say in time whether {job_id} has ended") from error
@@ -83,7 +87,7 @@ def until_ended(aws: Aws, job_id: str, timeout_s: float | None = None) -> Job:
 
 def logs(
     aws: Aws,
-    job_id: str,
+    job: Job | str,
     *,
     follow: bool = False,
     node: int | None = None,
@@ -93,7 +97,7 @@ def logs(
     """Every line as it was printed, in time order. With `follow`, until the job ends."""
     selection, patience = Selection(node, rank, attempt), Patience(LONG_S if follow else BRIEF_S)
     with aws_errors():
-        job = patience.call(load_job, aws, job_id)
+        job = patience.call(load_job, aws, job) if isinstance(job, str) else job
         selection.check(job)
         events = job_events(aws, job, selection, follow, patience)
         yield from (event for event in events if isinstance(event, LogLine))

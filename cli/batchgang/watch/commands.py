@@ -113,7 +113,7 @@ def cancel(
     with _opened(cluster, region) as (aws, found):
         chosen = find_job(aws, found, job, to_cancel=True)
         name = f"{chosen.name} ({chosen.id})"
-        if not api.cancel(aws, chosen.id):
+        if chosen.has_ended or not api.cancel(aws, chosen.id):
             typer.echo(f"{name} has already ended, so there is nothing to cancel.")
         elif chosen.status == "RUNNING":
             typer.echo(f"Cancelled {name}. Its nodes are stopping.")

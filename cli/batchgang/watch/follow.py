@@ -13,7 +13,8 @@ from batchgang.watch.api import Ending, ending, until_ended
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import usage
-from batchgang.watch.jobs.fetch import load_job
+from batchgang.watch.jobs.fetch import JobNotShownError
+from batchgang.watch.jobs.find import find_job
 from batchgang.watch.jobs.patience import LONG_S, Patience
 from batchgang.watch.jobs.record import QUEUED, Job, now_ms
 from batchgang.watch.jobs.surroundings import look_around, price_of
@@ -46,13 +47,15 @@ def follow(
     way_back = f"Follow it: batchgang logs -f {where}\nCancel it: batchgang cancel {where}"
     try:
         patience = Patience(LONG_S, lambda fault: terminal.warn(f"{fault}; trying again"))
-        job = patience.call(load_job, aws, job_id)
+        job = patience.call(find_job, aws, cluster, job_id)
         selection.check(job)
         printer = LogPrinter(terminal, style, job)
         return _Follower(aws, cluster, terminal, printer, patience).run(job, selection)
     except KeyboardInterrupt:
         terminal.say(f"stopped following, which leaves the job running\n{way_back}")
         return EXIT_INTERRUPTED
+    except JobNotShownError as error:
+        raise JobNotShownError(str(error), f"{error.advice}\n{way_back}") from None
     except BOTO_ERRORS as error:
         raise AwsError(explain(error), f"The job is not affected.\n{way_back}") from error
 
@@ -79,7 +82,7 @@ class _Follower:
             if not is_denied(error) or error.operation_name != "FilterLogEvents":
                 raise
             self._terminal.warn(f"{explain(error)}\nWaiting for the job's end without its log.")
-            job = until_ended(self._aws, job.id)
+            job = job if job.has_ended else until_ended(self._aws, job.id)
         finally:
             self._printer.flush()
         verdict = self._verdict(job, min(selection.attempt or job.attempt, job.attempt))

@@ -79,6 +79,11 @@ class JobPlace:
     def job_file_key(self) -> str:
         return f"{self.prefix}job.json"
 
+    @property
+    def streams_prefix(self) -> str:
+        """Each start of a node leaves an empty `node-N/STREAM` here, to name its log."""
+        return f"{self.prefix}log-streams/"
+
     def report_key(self, attempt: int) -> str:
         return f"{self.prefix}attempt-{attempt}/report.json"
 

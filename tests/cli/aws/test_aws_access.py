@@ -124,11 +124,11 @@ def test_a_denial_keeps_its_reason_and_a_dead_network_names_the_host():
     [
         ("user/team/a,b", "user/team/a_b"),
         ("assumed-role/Research/ci@example.com", "assumed-role/Research/ci@example.com"),
-        ("assumed-role/Research/botocore-session-1766650000", "assumed-role/Research"),
+        ("assumed-role/Research/botocore-session-1766650000", "assumed-role/Research/PC_kim"),
     ],
 )
 def test_a_caller_keeps_one_name_between_sign_ins(resource, name):
-    assert name_in_arn(f"arn:aws:sts::123456789012:{resource}") == name
+    assert name_in_arn(f"arn:aws:sts::123456789012:{resource}", "PC\\kim") == name
 
 
 def test_a_price_is_never_picked_from_several():

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 
 from batchgang.aws.cluster import FleetInfo
+from batchgang.aws.identity import Caller
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import duration
@@ -18,6 +19,7 @@ from batchgang_runtime.model.verdict import Outcome, Verdict, render
 from support.watched_jobs import a_job
 
 FLEET = FleetInfo("a100", "q", "d", "e", "i", "p4d.24xlarge", 8, 96, 8, 4, 400, "us-east-1a", "s")
+ME = Caller("me", "my role")
 SUCCESS = Verdict(Outcome.SUCCEEDED, 0, "all ranks exited 0")
 FAILURE = Verdict(Outcome.FAILED, 7, "rank 5 exited with code 7")
 LOST_CHILD = Verdict(Outcome.BAD_NODE, 75, "node 2 was lost")
@@ -195,13 +197,13 @@ def test_a_childs_runs_belong_to_attempts_by_time_wherever_batch_keeps_the_strea
 def test_a_name_means_ones_own_latest_job_and_cancelling_takes_no_guess():
     theirs, mine = a_job(id="theirs", user="user/other"), a_job(id="mine", user="me")
     my_ended = a_job("FAILED", id="ended", user="me")
-    assert choose_by_name([theirs, my_ended, mine], "me", to_cancel=False) == my_ended
-    assert choose_by_name([theirs, my_ended, mine], "me", to_cancel=True) == mine
-    assert choose_by_name([theirs], "me", to_cancel=False) == theirs
-    with pytest.raises(ConfigError, match="no job named train is yours"):
-        choose_by_name([theirs], "me", to_cancel=True)
+    assert choose_by_name([theirs, my_ended, mine], ME, to_cancel=False) == my_ended
+    assert choose_by_name([theirs, my_ended, mine], ME, to_cancel=True) == mine
+    assert choose_by_name([theirs], ME, to_cancel=False) == theirs
+    with pytest.raises(ConfigError, match="no job named train is surely yours"):
+        choose_by_name([theirs], ME, to_cancel=True)
     with pytest.raises(ConfigError, match="several unfinished jobs"):
-        choose_by_name([mine, replace(mine, id="other")], "me", to_cancel=True)
+        choose_by_name([mine, replace(mine, id="other")], ME, to_cancel=True)
 
 
 def test_a_report_of_another_version_still_gives_its_verdict():

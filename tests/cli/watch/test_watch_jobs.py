@@ -219,6 +219,8 @@ def test_cancel_by_name_takes_no_guess(aws, batchgang):
     assert refused.returncode == 78
     assert first in refused.stderr and second in refused.stderr
     assert not aws.calls("batch:TerminateJob")
-    assert f"Cancelled twin ({second})" in batchgang("cancel").stdout
+    assert "you have several unfinished jobs" in batchgang("cancel").stderr
+    assert f"Cancelled twin ({second})" in batchgang("cancel", second[:8]).stdout
     assert aws.wait(second)["status"] == "FAILED"
+    assert "already ended" in batchgang("cancel").stdout
     assert aws.describe(first)["status"] != "FAILED"

@@ -43,7 +43,8 @@ def list_jobs(tenant, region, request):
     else:
         queue = resources.find_queue(tenant, region, request["jobQueue"])
         jobs = reversed(list(tenant.jobs.values()))
-        found = [records.parent(job) for job in jobs if job.is_visible]
+        jobs = [job for job in jobs if job.is_visible and (job.is_indexed or not filters)]
+        found = [records.parent(job) for job in jobs]
         found = [each for each in found if each["jobQueue"] == queue["jobQueueArn"]]
     if filters:
         found = [each for each in found if _passes(each, **filters[0])]

@@ -41,6 +41,10 @@ class Job:
     def is_visible(self):
         return now_ms() >= self.created_at + self.plan.unseen_s * 1000
 
+    @property
+    def is_indexed(self):
+        return now_ms() >= self.created_at + self.plan.unfiltered_s * 1000
+
     def release(self):
         self._hold = None
 

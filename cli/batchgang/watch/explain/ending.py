@@ -28,6 +28,9 @@ from batchgang_runtime.model.verdict import (
 
 _EXIT_KILLED = 137
 _INCOMPLETE = Note(NOT_SAVED, "The outputs in S3 may be incomplete.")
+_UNCONFIRMED = Note(
+    NOT_SAVED, "Batch has forgotten this job, so nothing confirms that its last upload ended."
+)
 _OF_OUTPUTS = (NOT_SAVED, LEFT_BEHIND)
 _AUTO_CANCELLED = "JobStateTimeLimit"
 # Stopping a job can cause these, so they do not say why it ended.
@@ -36,6 +39,8 @@ _ECHOES_OF_A_STOP = (Outcome.STOPPED, Outcome.BAD_NODE, Outcome.SUCCEEDED)
 
 def attempt_verdict(job: Job, attempt: int, reported: Verdict | None) -> Verdict:
     """For an attempt that has ended. That of the last attempt is the job's."""
+    if job.is_forgotten:
+        return _from_the_report_alone(job, reported)
     main = NodeRun(job.main_node, attempt, reason=job.reason)
     main = job.attempts[attempt - 1] if attempt <= len(job.attempts) else main
     verdict = with_childrens_faults(_weigh(job, main, reported), job, attempt)
@@ -50,6 +55,13 @@ def without_a_report(job: Job, verdict: Verdict) -> Verdict:
     summary = "the main node exited 0 but left no report, so nothing shows that the command ran"
     advice = "Check its log, and that the image sets no ENTRYPOINT."
     return misconfigured(Cause.IMAGE_UNUSABLE, summary, [], advice)
+
+
+def _from_the_report_alone(job: Job, reported: Verdict | None) -> Verdict:
+    if reported is None:
+        summary = "the attempt left no report, and Batch has forgotten why"
+        return failed(Cause.UNKNOWN, summary, f"See `batchgang logs {job.short_id}`.")
+    return _as_failure(reported) if reported.exit_code else reported.with_notes(_UNCONFIRMED)
 
 
 def _notes_on_outputs(job: Job, main: NodeRun, reported: Verdict | None) -> list[Note]:

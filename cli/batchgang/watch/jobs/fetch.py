@@ -19,11 +19,16 @@ from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 
 _UNREADABLE = (ValueError, KeyError, TypeError)
 _WORDS = ("summary", "evidence", "advice")
-_PAUSES_FOR_A_NEW_JOB_S = (0, 0.5, 1)  # Batch does not promise to know a job at once
+# Batch does not promise to show a job at once, or in every answer.
+_UNKNOWN_JOB_S, _KNOWN_JOB_S = 1.5, 120
 
 
 class JobNotFoundError(ConfigError):
     """Batch knows no such job."""
+
+
+class JobNotShownError(JobNotFoundError):
+    """The job exists, but Batch leaves it out of its answers."""
 
 
 def describe(aws: Aws, ids: Iterable[str]) -> Iterator[Record]:
@@ -34,18 +39,12 @@ def describe(aws: Aws, ids: Iterable[str]) -> Iterator[Record]:
         yield from (found[job_id] for job_id in chunk if job_id in found)
 
 
-def load_job(aws: Aws, job_id: str, before: Job | None = None) -> Job:
+def load_job(aws: Aws, job_id: str, before: Job | None = None, limit_s: float = math.inf) -> Job:
     """With its nodes. `before` saves describing them again while they all just keep running."""
-    for pause_s in _PAUSES_FOR_A_NEW_JOB_S:
-        time.sleep(pause_s)
-        if record := next(describe(aws, [job_id]), None):
-            break
-    else:
-        raise JobNotFoundError(
-            f"Batch knows no job {job_id} in {aws.region}",
-            "It may forget a job 7 days after its end. `batchgang ls` lists those it knows.",
-        )
+    record = _await_record(aws, job_id, limit_s)
     job = read_job(record)
+    if not job.has_ended:
+        aws.known_jobs.add(job_id)
     if not job.is_multi_node or (job.status in QUEUED and not job.attempts):
         return job
     if before and (job.status, job.attempt) == ("RUNNING", before.attempt):
@@ -53,6 +52,25 @@ def load_job(aws: Aws, job_id: str, before: Job | None = None) -> Job:
         if len(started) == job.nodes:
             return replace(job, runs=before.runs, place=before.place, log_group=before.log_group)
     return read_job(record, describe(aws, (f"{job_id}#{node}" for node in range(job.nodes))))
+
+
+def _await_record(aws: Aws, job_id: str, limit_s: float) -> Record:
+    is_known, began = job_id in aws.known_jobs, time.monotonic()
+    limit_s = min(limit_s, _KNOWN_JOB_S if is_known else _UNKNOWN_JOB_S)
+    while not (record := next(describe(aws, [job_id]), None)):
+        waited_s = time.monotonic() - began
+        if waited_s >= limit_s and is_known:
+            raise JobNotShownError(
+                f"job {job_id} was submitted, but Batch has not shown it for {waited_s:.0f} s",
+                "It may still run and bill, so do not submit it again yet.",
+            )
+        if waited_s >= limit_s:
+            raise JobNotFoundError(
+                f"Batch knows no job {job_id} in {aws.region}",
+                "It may forget a job 7 days after its end. `batchgang ls` lists those it knows.",
+            )
+        time.sleep(min(0.5 + waited_s, 3, limit_s - waited_s))
+    return record
 
 
 def poll_interval_s(job: Job, waited_s: float) -> float:
@@ -68,6 +86,15 @@ def newest_first(aws: Aws, queues: Iterable[str], name: str | None = None) -> It
     if name:  # this filter groups its results, and ignores case
         lists = [iter(sorted(each, key=_age)) for each in lists]
     return heapq.merge(*lists, key=_age)
+
+
+def with_the_unlisted(aws: Aws, queues: Sequence[str], name: str | None = None) -> Iterator[Record]:
+    """As `newest_first`, whose filter may lag behind a submit. Lists by status do not use it."""
+    active = {
+        each["jobId"]: each for each in unfinished(aws, queues) if name in (None, each["jobName"])
+    }
+    others = (each for each in newest_first(aws, queues, name) if each["jobId"] not in active)
+    return heapq.merge(sorted(active.values(), key=_age), others, key=_age)
 
 
 def unfinished(

@@ -5,9 +5,17 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from batchgang.aws.cluster import Cluster, FleetInfo
-from batchgang.aws.identity import caller_name
+from batchgang.aws.identity import Caller, caller
 from batchgang.aws.session import Aws
-from batchgang.watch.jobs.fetch import JobNotFoundError, describe, load_job, newest_first
+from batchgang.watch.jobs.fetch import (
+    JobNotFoundError,
+    describe,
+    load_job,
+    newest_first,
+    unfinished,
+    with_the_unlisted,
+)
+from batchgang.watch.jobs.receipts import forgotten_job, ids_with_a_receipt, read_receipt
 from batchgang.watch.jobs.record import Job, Record, read_job
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
@@ -18,47 +26,51 @@ _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ID_START = re.compile(r"[0-9a-f][0-9a-f-]*")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
 _SEE_LS = "`batchgang ls` lists the jobs."
+_WHICH = "Give the id of the one that you mean:"
 _MOST_LISTED = 8
 
 
 def find_job(aws: Aws, cluster: Cluster, wanted: str | None, *, to_cancel: bool = False) -> Job:
     """A name means the caller's latest job of that name, else anyone's.
 
-    `to_cancel` refuses a name that leaves doubt, as a cancelled job does not come back.
+    `to_cancel` refuses whatever leaves doubt, as a cancelled job does not come back.
     """
     if wanted is not None and _ID.fullmatch(wanted):
-        return load_job(aws, wanted)
+        return _by_id(aws, cluster, wanted)
     queues = [fleet.queue for fleet in cluster.fleets.values()]
     if wanted is None:
-        return load_job(aws, _latest(aws, cluster, queues))
+        return _listed(aws, _latest(aws, cluster, queues, to_cancel))
     if _NAME.fullmatch(wanted):
-        named = (each for each in newest_first(aws, queues, wanted) if each["jobName"] == wanted)
+        named = (job for job in with_the_unlisted(aws, queues, wanted) if job["jobName"] == wanted)
         if jobs := list(jobs_of(aws, named)):
-            return load_job(aws, choose_by_name(jobs, caller_name(aws), to_cancel).id)
+            return _listed(aws, choose_by_name(jobs, caller(aws), to_cancel))
     if _ID_START.fullmatch(wanted):
         matches = (each for each in newest_first(aws, queues) if each["jobId"].startswith(wanted))
         jobs = list(jobs_of(aws, islice(matches, _MOST_LISTED)))
         if len(jobs) > 1:
             raise ConfigError(f"several jobs' ids start with {wanted}", _choices(jobs))
         if jobs:
-            return load_job(aws, jobs[0].id)
+            return _listed(aws, jobs[0])
+        if len(ids := ids_with_a_receipt(aws, cluster, wanted)) > 1:
+            raise ConfigError(f"several jobs' ids start with {wanted}", "\n  ".join([_WHICH, *ids]))
+        if ids:
+            return _by_id(aws, cluster, ids[0])
     raise JobNotFoundError(
         f"cluster {cluster.name} has no job with the name or id {shorten(wanted, 140)!r}", _SEE_LS
     )
 
 
-def choose_by_name(newest_first: list[Job], user: str, to_cancel: bool) -> Job:
-    own = [job for job in newest_first if job.user == user]
+def choose_by_name(newest_first: list[Job], user: Caller, to_cancel: bool) -> Job:
     if not to_cancel:
-        return (own or newest_first)[0]
-    name = newest_first[0].name
+        return next((job for job in newest_first if user.may_own(job.user)), newest_first[0])
+    name, own = newest_first[0].name, [job for job in newest_first if job.user == user.name]
     allowed = own or [job for job in newest_first if job.user is None]
     if not allowed:
-        raise ConfigError(f"no job named {name} is yours", _choices(newest_first))
-    unfinished = [job for job in allowed if not job.has_ended]
-    if len(unfinished) > 1:
-        raise ConfigError(f"several unfinished jobs are named {name}", _choices(unfinished))
-    return (unfinished or allowed)[0]
+        raise ConfigError(f"no job named {name} is surely yours", _choices(newest_first))
+    active = [job for job in allowed if not job.has_ended]
+    if len(active) > 1:
+        raise ConfigError(f"several unfinished jobs are named {name}", _choices(active))
+    return (active or allowed)[0]
 
 
 def jobs_of(aws: Aws, summaries: Iterable[Record]) -> Iterator[Job]:
@@ -70,17 +82,44 @@ def fleet_of(cluster: Cluster, job: Job) -> FleetInfo | None:
     return next((fleet for fleet in cluster.fleets.values() if fleet.queue == job.queue), None)
 
 
-def _latest(aws: Aws, cluster: Cluster, queues: list[str]) -> str:
-    user = caller_name(aws)
-    own = (job for job in newest_first(aws, queues) if not job["jobName"].startswith(SHARED_JOB))
-    for job in jobs_of(aws, own):
-        if job.user == user:
-            return job.id
-    raise JobNotFoundError(
-        f"you ({user}) have no job in cluster {cluster.name}", f"Name one: {_SEE_LS}"
-    )
+def _by_id(aws: Aws, cluster: Cluster, job_id: str) -> Job:
+    try:
+        return load_job(aws, job_id)
+    except JobNotFoundError:
+        if job_id in aws.known_jobs or not (receipt := read_receipt(aws, cluster, job_id)):
+            raise
+    if receipt.may_be_forgotten:
+        return forgotten_job(aws, cluster, job_id, receipt)
+    aws.known_jobs.add(job_id)
+    return load_job(aws, job_id)
+
+
+def _listed(aws: Aws, job: Job) -> Job:
+    aws.known_jobs.add(job.id)
+    return load_job(aws, job.id)
+
+
+def _latest(aws: Aws, cluster: Cluster, queues: list[str], to_cancel: bool) -> Job:
+    user = caller(aws)
+
+    def own(summaries: Iterable[Record]) -> Iterator[Job]:
+        submitted = (each for each in summaries if not each["jobName"].startswith(SHARED_JOB))
+        return (job for job in jobs_of(aws, submitted) if user.may_own(job.user))
+
+    if not (latest := next(own(with_the_unlisted(aws, queues)), None)):
+        raise JobNotFoundError(
+            f"you ({user.name}) have no job in cluster {cluster.name}", f"Name one: {_SEE_LS}"
+        )
+    if to_cancel and not latest.has_ended:
+        active = {job.id: job for job in (latest, *own(unfinished(aws, queues)))}
+        doubtful = [job for job in active.values() if not job.has_ended]
+        if latest.user != user.name:
+            raise ConfigError(f"the latest job may be anyone's in {user.role}", _choices(doubtful))
+        if len(doubtful) > 1:
+            raise ConfigError("you have several unfinished jobs", _choices(doubtful))
+    return latest
 
 
 def _choices(jobs: list[Job]) -> str:
     rows = (f"  {job.id}  {job.name}  {job.status}  {job.user or ''}".rstrip() for job in jobs)
-    return "\n".join(["Give the id of the one that you mean:", *islice(rows, _MOST_LISTED)])
+    return "\n".join([_WHICH, *islice(rows, _MOST_LISTED)])

@@ -74,6 +74,7 @@ class Job:
     runs: tuple[NodeRun, ...] = ()  # of every node, if the nodes were described
     # Of its containers. They hold the job's token, which must not be printed.
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    is_forgotten: bool = False  # by Batch, so that all of this comes from S3
 
     @property
     def has_ended(self) -> bool:
@@ -116,7 +117,7 @@ class Job:
         spans = (
             (run.stopped_ms or ends.get(run.attempt) or now_ms()) - run.started_ms
             for run in self.runs
-            if run.started_ms
+            if run.started_ms and not self.is_forgotten
         )
         return sum(max(span, 0) for span in spans) / 3_600_000
 

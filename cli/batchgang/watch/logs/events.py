@@ -15,6 +15,8 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.model.verdict import EXIT_STOPPED
 
+_log = logging.getLogger("batchgang")
+
 _LAST_LINES_MS = 3000  # for them to show in CloudWatch once their node has stopped
 _VERDICT_MS = 60_000  # for a node's last line, which is sure to come: CloudWatch promises no time
 _WITHOUT_A_VERDICT = (None, 126, 127, 137)  # the exit codes of a node that was killed or never ran
@@ -69,7 +71,7 @@ def job_events(
     selection: Selection,
     follow: bool,
     patience: Patience,
-    warn: Callable[[str], None] = logging.getLogger("batchgang").warning,
+    warn: Callable[[str], None] = _log.warning,
 ) -> Iterator[Event]:
     """The last event is an AttemptRead. With `follow`, that attempt has ended."""
     attempt, pace, began = selection.attempt or 1, Pace(), time.monotonic()
@@ -97,7 +99,7 @@ def _read_to_the_end(
         has_ended = job.attempt_has_ended(attempt)
         is_open = has_ended and (any(run.is_running for run in runs) or reader.lacks_a_stream())
         yield from selection.lines(reader.sweep())
-        if not has_ended or not any(run.has_log for run in runs):
+        if not has_ended or job.is_forgotten or not any(run.has_log for run in runs):
             return job
         stops = [run.stopped_ms or 0 for run in job.runs_of(attempt)]
         wait_ms = _STRAGGLERS_MS if is_open else _LAST_LINES_MS

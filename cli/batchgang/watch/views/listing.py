@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from batchgang.aws.cluster import Cluster
-from batchgang.aws.identity import caller_name
+from batchgang.aws.identity import caller
 from batchgang.aws.session import Aws
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.reason_codes import blockage_in
@@ -25,13 +25,13 @@ def list_jobs(
 ) -> list[Job]:
     """Newest first: every unfinished job, as those cost money, and the latest `ended` others."""
     queues = [each.queue for each in ([cluster.fleet(fleet)] if fleet else cluster.fleets.values())]
-    user = caller_name(aws) if mine else None
+    is_wanted = caller(aws).may_own if mine else lambda _: True
     # In this order, so that a job that ends in between is in one list or the other.
     active = list(jobs_of(aws, unfinished(aws, queues)))
     known = {job.id for job in active}
     others = (each for each in newest_first(aws, queues) if each["jobId"] not in known)
-    recent = (job for job in jobs_of(aws, others) if user in (None, job.user))
-    jobs = {job.id: job for job in (*active, *islice(recent, ended)) if user in (None, job.user)}
+    recent = (job for job in jobs_of(aws, others) if is_wanted(job.user))
+    jobs = {job.id: job for job in (*active, *islice(recent, ended)) if is_wanted(job.user)}
     return sorted(jobs.values(), key=lambda job: -job.created_ms)
 
 

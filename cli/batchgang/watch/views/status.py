@@ -33,7 +33,7 @@ class Status:
 
     def startup(self, attempt: int) -> dict[str, float]:
         report = next((end.reported for end in self.endings if end.attempt == attempt), None)
-        return startup_seconds(self.job, attempt, report)
+        return {} if self.job.is_forgotten else startup_seconds(self.job, attempt, report)
 
 
 def show_status(aws: Aws, cluster: Cluster, job: Job, as_json: bool) -> None:
@@ -68,7 +68,8 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
     job, fleet = status.job, fleet_of(cluster, status.job)
     where = f"fleet {fleet.name} ({fleet.instance_type})" if fleet else f"queue {job.queue}"
     by = f" by {job.user}" if job.user else ""
-    yield f"{job.name} ({job.id}) is {job.status}"
+    source = ", as its files say: Batch has forgotten it" if job.is_forgotten else ""
+    yield f"{job.name} ({job.id}) is {job.status}{source}"
     yield f"{count(job.nodes, 'node')} of {where}, submitted {_since(job.created_ms)} ago{by}"
     if status.node_hours:
         so_far = "" if job.has_ended else "so far "
@@ -107,6 +108,7 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
         "outcome": verdict.outcome if verdict else None,
         "exit_code": verdict.exit_code if verdict else None,
         "explanation": [verdict.summary] if verdict else status.explanation,
+        "forgotten": job.is_forgotten,
         "checkpoint_folder": status.checkpoint_folder,
         "checkpoints": own_folder(job),
         "node_hours": round(status.node_hours, 6),

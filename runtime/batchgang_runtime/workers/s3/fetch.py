@@ -1,10 +1,15 @@
 """What a node reads from AWS: the job's description, code and secrets, and requests for stacks."""
 
 import contextlib
+import json
+import os
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
+from typing import Any
 
+from batchgang_runtime.model.batch import NODE_INDEX
 from batchgang_runtime.model.job_file import FEATURES, JobFile, JobPlace
 from batchgang_runtime.protocol.files import Problem, TransferError
 from batchgang_runtime.workers.s3.aws import Progress, client, explained
@@ -21,6 +26,8 @@ def fetch_job(url: str, folder: str) -> dict[str, object]:
     with explained(f"reading {url}job.json", _S3_ADVICE):
         s3 = client("s3")
         text = s3.get_object(Bucket=place.bucket, Key=place.job_file_key)["Body"].read()
+    with contextlib.suppress(Exception):  # the job can do without it
+        _name_log_stream(s3, place)
     try:
         job = JobFile.from_json(text)
         if lacking := [each for each in job.needs if each not in FEATURES]:
@@ -43,6 +50,15 @@ def fetch_job(url: str, folder: str) -> dict[str, object]:
                     raise error
             unpack(archive.file, Path(folder))
     return {"job": job.to_json(), "secrets": secrets}
+
+
+def _name_log_stream(s3: Any, place: JobPlace) -> None:
+    """The log outlives Batch's record of the job, which is all else that names it."""
+    no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with no_proxy.open(os.environ["ECS_CONTAINER_METADATA_URI_V4"], timeout=2) as answer:
+        stream = json.load(answer)["LogOptions"]["awslogs-stream"]
+    key = f"{place.streams_prefix}node-{int(os.environ[NODE_INDEX])}/{stream}"
+    s3.put_object(Bucket=place.bucket, Key=key, Body=b"")
 
 
 def await_request(bucket: str, key: str, answered: str) -> str:
