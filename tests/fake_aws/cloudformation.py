@@ -16,6 +16,8 @@ from moto.s3.models import s3_backends
 
 from fake_aws.resource_types import DELETERS, TYPES
 
+_EGRESS = "AWS::EC2::SecurityGroupEgress"
+
 
 class ChangeSetNotFoundError(ServiceException):
     code = "ChangeSetNotFound"
@@ -50,6 +52,16 @@ def _complete_resources():
     def _(original, kind, stack, logical_id):
         name = original(kind, stack, logical_id)
         return name.lower() if kind == "AWS::ECR::Repository" else name
+
+    @_replacing(parsing, "parse_and_create_resource")
+    def _(original, logical_id, resource_json, resources, *args, **kwargs):
+        # Egress rules that do not wait for each other come in the worst order: the widest first.
+        if resource_json["Type"] == _EGRESS and "CidrIp" not in resource_json["Properties"]:
+            for name, other in resources._resource_json_map.items():
+                is_wide = other["Type"] == _EGRESS and "CidrIp" in other["Properties"]
+                if is_wide and logical_id not in other.get("DependsOn", []):
+                    resources[name]
+        return original(logical_id, resource_json, resources, *args, **kwargs)
 
     @_replacing(parsing, "parse_and_update_resource")
     def _(original, logical_id, resource_json, *args, **kwargs):

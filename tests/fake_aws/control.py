@@ -62,8 +62,8 @@ class Controls:
     def change_environment(self, arn, fields):
         self._tenant.changes[arn].update(fields)
 
-    def set_quota(self, code, vcpus):
-        self._tenant.quotas[code] = vcpus
+    def set_quota(self, code, value):
+        self._tenant.quotas[code] = value
 
     def jobs(self):
         return list(self._tenant.jobs)

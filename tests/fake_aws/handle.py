@@ -167,8 +167,8 @@ class Aws:
         arn = self.fleet(fleet)["compute_environment"]
         self._control("change_environment", arn=arn, fields=fields)
 
-    def set_quota(self, code, vcpus):
-        self._control("set_quota", code=code, vcpus=vcpus)
+    def set_quota(self, code, value):
+        self._control("set_quota", code=code, value=value)
 
     def _command(self, words, cwd, env):
         environ = {k: v for k, v in {**self.env, **(env or {})}.items() if v is not None}

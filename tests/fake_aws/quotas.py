@@ -1,27 +1,37 @@
-"""EC2's vCPU quotas, which moto's Service Quotas lacks."""
+"""The quotas that `doctor` reads, most of which moto's Service Quotas lacks."""
 
 from fake_aws.protocol import AwsError
 from fake_aws.settings import ACCOUNT
 
-_AMPLE_VCPUS = 1024
-_FAMILIES = {
-    "L-1216C47A": "Standard (A, C, D, H, I, M, R, T, Z)",
-    "L-DB2E81BA": "G and VT",
-    "L-417A185B": "P",
+_AMPLE = 1024
+_NAMES = {
+    ("ec2", "L-1216C47A"): "Running On-Demand Standard (A, C, D, H, I, M, R, T, Z) instances",
+    ("ec2", "L-DB2E81BA"): "Running On-Demand G and VT instances",
+    ("ec2", "L-417A185B"): "Running On-Demand P instances",
+    ("ec2", "L-0263D0A3"): "EC2-VPC Elastic IPs",
+    ("vpc", "L-F678F1CE"): "VPCs per Region",
+    ("codebuild", "L-4DDC4A99"): "Concurrently running builds for Linux/Large environment",
 }
 
 
 def get_service_quota(tenant, region, request):
-    code = request["QuotaCode"]
-    if request["ServiceCode"] != "ec2" or code not in _FAMILIES:
+    return _quota(region, request, tenant.quotas.get(request["QuotaCode"], _AMPLE))
+
+
+def get_default_quota(tenant, region, request):
+    return _quota(region, request, _AMPLE)
+
+
+def _quota(region, request, value):
+    service, code = request["ServiceCode"], request["QuotaCode"]
+    if (service, code) not in _NAMES or value is None:
         raise AwsError("NoSuchResourceException", "The specified quota does not exist.")
     quota = {
-        "ServiceCode": "ec2",
-        "ServiceName": "Amazon Elastic Compute Cloud (Amazon EC2)",
-        "QuotaArn": f"arn:aws:servicequotas:{region}:{ACCOUNT}:ec2/{code}",
+        "ServiceCode": service,
+        "QuotaArn": f"arn:aws:servicequotas:{region}:{ACCOUNT}:{service}/{code}",
         "QuotaCode": code,
-        "QuotaName": f"Running On-Demand {_FAMILIES[code]} instances",
-        "Value": float(tenant.quotas.get(code, _AMPLE_VCPUS)),
+        "QuotaName": _NAMES[service, code],
+        "Value": float(value),
         "Unit": "None",
         "Adjustable": True,
         "GlobalQuota": False,
@@ -29,4 +39,7 @@ def get_service_quota(tenant, region, request):
     return {"Quota": quota}
 
 
-HANDLERS = {"servicequotas:GetServiceQuota": get_service_quota}
+HANDLERS = {
+    "servicequotas:GetServiceQuota": get_service_quota,
+    "servicequotas:GetAWSDefaultServiceQuota": get_default_quota,
+}

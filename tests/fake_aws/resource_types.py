@@ -1,9 +1,10 @@
 """The resource types of our stacks that moto's CloudFormation lacks, mangles or cannot delete."""
 
+import contextlib
 import json
 
 from moto.cloudformation.exceptions import ValidationError
-from moto.ec2.exceptions import InvalidPermissionDuplicateError
+from moto.ec2.exceptions import InvalidPermissionNotFoundError
 from moto.ec2.models import ec2_backends
 from moto.ecr.models import ecr_backends
 from moto.ecs.models import ecs_backends
@@ -109,18 +110,19 @@ def _in_api_spelling(shape, value):
 class SecurityGroupEgress(Resource):
     def create(self, name, properties):
         cidr, group = properties.get("CidrIp"), properties.get("DestinationSecurityGroupId")
-        try:
-            ec2_backends[self.account][self.region].authorize_security_group_egress(
-                properties["GroupId"],
-                properties["IpProtocol"],
-                properties.get("FromPort"),
-                properties.get("ToPort"),
-                ip_ranges=[{"CidrIp": cidr}] if cidr else [],
-                source_groups=[{"GroupId": group}] if group else [],
-            )
-        except InvalidPermissionDuplicateError:
-            if cidr != "0.0.0.0/0":  # which a new group has already
-                raise
+        ec2, own = ec2_backends[self.account][self.region], properties["GroupId"]
+        # CloudFormation cannot tell a template's rule for everything from a new group's own.
+        with contextlib.suppress(InvalidPermissionNotFoundError):
+            everywhere = [{"CidrIp": "0.0.0.0/0"}]
+            ec2.revoke_security_group_egress(own, "-1", None, None, ip_ranges=everywhere)
+        ec2.authorize_security_group_egress(
+            own,
+            properties["IpProtocol"],
+            properties.get("FromPort"),
+            properties.get("ToPort"),
+            ip_ranges=[{"CidrIp": cidr}] if cidr else [],
+            source_groups=[{"GroupId": group}] if group else [],
+        )
 
 
 class RouteTableAssociation(Resource):

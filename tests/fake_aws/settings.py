@@ -30,6 +30,7 @@ class Plan:
     starts_after_main: list = field(default_factory=list)
     faulty_attempts: list | None = None
     own_attempts: bool = True
+    reports: bool = True
     unseen_s: float = 0
     unfiltered_s: float = 0
     log_delay_s: float = 0

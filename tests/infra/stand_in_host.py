@@ -5,11 +5,14 @@ The PATH holds nothing else but a few text tools, so the real commands cannot be
 
 import email
 import re
+import shlex
 import shutil
 import subprocess
 
 _REAL = ["awk", "bash", "cat", "chmod", "cp", "grep", "mkdir", "rm", "sed", "tail", "touch", "tr"]
 _STAND_INS = {
+    "aws": '[ "$1" = ssm ] && cat "$root/description" || echo password',
+    "docker": '[ "$1" != login ] || grep -qx password',
     "dnf": '[ "$3" != mdadm ] || cp "$root/mdadm" "$root/bin"',
     "grubby": 'echo "${2#--args=}" >"$root/kernel-arguments"',
     "lsblk": 'cat "$root/disks"',
@@ -17,6 +20,7 @@ _STAND_INS = {
     "mkfs.xfs": "",
     "mount": 'grep -q " $1 " "$root/etc/fstab" && echo "$1" >>"$root/mounted"',
     "mountpoint": 'grep -qsx "$2" "$root/mounted"',
+    "sleep": "",
     "systemctl": "",
     "systemd-run": "",
     "udevadm": "",
@@ -32,6 +36,7 @@ class Host:
         disks[nvme_disks // 2] = f"/dev/nvme{nvme_disks // 2}n1 Amazon Elastic Block Store"
         self.write("disks", "\n".join(disks) + "\n")
         self.write("proc/cmdline", _CMDLINE)
+        self.write("dev/console", "")
         self.write("etc/fstab", "UUID=1 / xfs defaults 1 1\n")
         self.write("etc/sysconfig/docker", f'DAEMON_MAXFILES=1048576\nOPTIONS="{DOCKER_OPTIONS}"\n')
         for name, body in _STAND_INS.items():
@@ -61,16 +66,24 @@ class Host:
         for part in email.message_from_string(user_data).get_payload():
             if part.get_content_type() == "text/x-shellscript":
                 script = self.write("part", part.get_payload(decode=True).decode())
-                results.append(
-                    subprocess.run(
-                        [self.root / "bin/bash", script],
-                        env={"PATH": str(self.root / "bin"), "BATCHGANG_HOST_ROOT": str(self.root)},
-                        capture_output=True,
-                        encoding="utf-8",
-                        timeout=120,
-                    )
-                )
+                results.append(self._call("bash", script))
         return results
+
+    def start_agent(self):
+        """Runs what systemd would before it, and what that leaves to systemd-run."""
+        self.stand_in("systemd-run", 'while [[ $1 == --* ]]; do shift; done; "$@"')
+        unit = self.read("etc/systemd/system/ecs.service.d/batchgang-image.conf")
+        lines = re.findall(r"(?m)^ExecStartPre=-(.*)$", unit.replace("$$", "$"))
+        return [self._call(*shlex.split(line)) for line in lines]
+
+    def _call(self, program, *words):
+        return subprocess.run(
+            [self.root / "bin" / program, *words],
+            env={"PATH": str(self.root / "bin"), "BATCHGANG_HOST_ROOT": str(self.root)},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=120,
+        )
 
     def reboot(self, *, arguments_stick=True):
         shutil.rmtree(self.root / "run")

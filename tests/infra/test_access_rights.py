@@ -61,7 +61,7 @@ def test_what_a_job_may_do(action, resource, expected):
 
 
 def test_by_default_a_job_gets_only_its_clusters_bucket():
-    statements = synthesize(WITHOUT_SHARED).cluster.one("IAM::Policy")["PolicyDocument"][
+    statements = synthesize(WITHOUT_SHARED).cluster.one("IAM::Policy", "JobRole")["PolicyDocument"][
         "Statement"
     ]
     resources = {resource for each in statements for resource in listed(each["Resource"])}
@@ -140,7 +140,8 @@ def test_the_submitter_policy_has_every_call_that_the_command_makes():
     ]
     allowed = {action.lower() for each in statements for action in listed(each["Action"])}
     assert {"batch:submitjob", "batch:listjobs", "ecr:describeimages"} < made
-    assert made - allowed == set()
+    before_there_is_a_policy = {"ec2:describeaddresses", "ec2:describevpcs"}
+    assert made - allowed == before_there_is_a_policy
 
 
 def test_iam_knows_every_action_in_the_policies():

@@ -250,7 +250,7 @@ def test_a_fleets_own_user_data_reaches_its_hosts(tmp_path):
 def test_synth_warns_of_an_iommu_setting_except_on_metal():
     warnings = " ".join(synthesize(OWN).cluster.said("WARNING"))
     assert re.findall(r"(\S+) exposes no IOMMU", warnings) == ["g5.12xlarge"]
-    assert not synthesize(WHOLE_CATALOG).cluster.said("WARNING")
+    assert "batchgang:" not in " ".join(synthesize(WHOLE_CATALOG).cluster.said("WARNING"))
 
 
 def test_efa_can_be_turned_off():

@@ -1,16 +1,17 @@
 """Runs a fleet's whole user data for real, on a stand-in host."""
 
 import email
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from sample_configs import FILE_SYSTEM, LUSTRE, ROOT, config, fleet
+from sample_configs import BLOCK, ECR_REGISTRY, FILE_SYSTEM, LUSTRE, ROOT, config, fleet
 from stand_in_host import DOCKER_OPTIONS, Host
 
 from batchgang_infra.config.load import parse_config
-from batchgang_infra.host.user_data import user_data
+from batchgang_infra.host.user_data import MAX_BYTES, user_data
 from batchgang_infra.model.fleet_plan import plan_fleets
 
 MEMLOCK = "--default-ulimit memlock=-1:-1"
@@ -38,8 +39,8 @@ def test_shellcheck_passes_the_script_as_written_and_as_sent(tmp_path):
     sent = tmp_path / "sent.sh"
     sent.write_text(email.message_from_string(data).get_payload(0).get_payload())
     shellcheck = Path(sys.executable).with_name("shellcheck")
-    written = ROOT / "infra/batchgang_infra/host/setup.sh"
-    subprocess.run([shellcheck, written, sent], check=True, timeout=200)
+    written = (ROOT / "infra/batchgang_infra/host").glob("*.sh")
+    subprocess.run([shellcheck, *written, sent], check=True, timeout=200)
 
 
 def test_a_plain_host_gets_container_defaults_and_joins_without_a_reboot(tmp_path):
@@ -108,10 +109,55 @@ def test_lustre_is_mounted_before_the_agent_starts(tmp_path):
 def test_a_half_prepared_host_takes_no_jobs(tmp_path, broken):
     host = Host(tmp_path, nvme_disks=8)
     host.stand_in(broken, "exit 1")
+    host.write("var/log/cloud-init-output.log", "its last words\n")
     (result,) = host.run(data_for("p5.48xlarge", iommu="off", shared=LUSTRE))
     assert result.returncode != 0
     assert host.calls(broken)
     assert not host.agent_may_start
+    assert "batchgang: host setup failed with 1 at: " in host.read("dev/console")
+    assert "batchgang: its last words" in host.read("dev/console")
+    assert broken == "lsblk" or broken in host.read("dev/console")
+
+
+def test_a_locked_package_manager_is_tried_again(tmp_path):
+    host = Host(tmp_path, nvme_disks=8)
+    host.stand_in("dnf", '[ "$(grep -c ^dnf "$root/calls")" = 3 ] && cp "$root/mdadm" "$root/bin"')
+    succeeds(host, data_for("p5.48xlarge"))
+    assert host.agent_may_start and not host.read("dev/console")
+
+
+@pytest.mark.parametrize(
+    ("image", "logins"),
+    [(f"{ECR_REGISTRY}/team/torch:gpu-1", ["us-west-2"]), ("registry.invalid/torch:1", [])],
+)
+def test_a_host_pulls_its_fleets_image_as_its_agent_starts(tmp_path, image, logins):
+    host = Host(tmp_path)
+    host.write("description", json.dumps({"queue": "q", "image": image, "zone": "z"}))
+    succeeds(host, data_for("c6i.xlarge"))
+    assert not host.calls("docker")
+    assert [each.returncode for each in host.start_agent()] == [0]
+    asked, *more = host.calls("aws")
+    assert "get-parameter --region us-east-1 --name /batchgang/research/fleets/a " in asked
+    assert [each.split()[-1] for each in more] == logins
+    assert host.calls("docker")[len(logins) :] == [f"docker pull --quiet {image}"]
+
+
+@pytest.mark.parametrize(("minutes", "last"), [(20, "true"), (0, "false")])
+def test_a_warm_host_keeps_its_image_whatever_batch_adds_later(tmp_path, minutes, last):
+    host = Host(tmp_path)
+    succeeds(host, data_for("c6i.xlarge", keep_warm_minutes=minutes))
+    file = "etc/ecs/ecs.config"
+    host.write(file, host.read(file) + "ECS_DISABLE_IMAGE_CLEANUP=false")
+    host.start_agent()
+    assert host.read(file).splitlines()[-1] == f"ECS_DISABLE_IMAGE_CLEANUP={last}"
+
+
+def test_the_newer_setup_gives_way_to_a_capacity_block_and_to_a_long_script():
+    first = data_for("p5.48xlarge", host_setup=1)
+    assert data_for("p5.48xlarge", capacity_block=BLOCK) == first
+    assert "pull_image" in data_for("p5.48xlarge", capacity_block=BLOCK, host_setup=2)
+    long = "#!/bin/bash\n" + "#" * (MAX_BYTES - len(first) - 200)
+    assert len(data_for("p5.48xlarge", extra=long)) <= MAX_BYTES
 
 
 @pytest.mark.parametrize(

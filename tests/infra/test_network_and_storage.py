@@ -1,6 +1,7 @@
 import json
 from ipaddress import IPv4Network
 from itertools import combinations
+from unittest.mock import ANY
 
 import pytest
 from sample_configs import (
@@ -239,6 +240,8 @@ def test_the_description_tells_the_command_all_it_needs():
         "job_role": gpu.container["JobRoleArn"],
         "submitter_policy": cluster.one("IAM::ManagedPolicy").ref(),
         "access_pages": 0,
+        "given": [],
+        "nat_zone": "us-east-1a",
     }
     assert json.loads(published["/batchgang/research/fleets/gpu"]["Value"]) == {
         "version": 1,
@@ -256,6 +259,8 @@ def test_the_description_tells_the_command_all_it_needs():
         "subnet": gpu.compute["Subnets"][0],
         "disk_bytes": 3800 * 10**9,
         "has_nvme": True,
+        "environment_kind": "Efa",
+        "hosts": ANY,
         "features": list(FEATURES),
     }
     assert {gpu.queue.id, gpu.definition.id, gpu.description.id} < set(whole.raw["DependsOn"])

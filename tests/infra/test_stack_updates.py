@@ -1,21 +1,28 @@
 """What a second deploy would replace, by CloudFormation's own schemas."""
 
 import json
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from sample_configs import (
     BLOCK,
     RESERVATION,
+    ROOT,
     STARTER,
     TWO_ZONES,
     WITHOUT_SHARED,
     config,
     fleet,
+    tomllib,
 )
 from synthesis import needs_cdk, synthesize
 
 pytestmark = needs_cdk
 
+MORE_RIGHTS = config(
+    tags={"team": "a"}, access={"secrets": ["b"], "permissions_boundary": "c", "host_shell": True}
+)
 P5 = fleet("p5.48xlarge")
 # A fleet per kind of edit, so that two synths cover them all: before, after, and what goes.
 EDITS = {
@@ -70,9 +77,46 @@ def test_an_edit_replaces_only_what_the_docs_say(name):
     assert all("/fleet-" in each.path for each in replaced(before, after))
 
 
+@pytest.mark.parametrize("name", ["starter", "own-network", "lustre"])
+def test_an_upgrade_replaces_nothing_that_the_first_release_deployed(name, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/project/released")
+    released = json.loads(Path(f"config-{name}.resources.json").read_text())
+    now = synthesize(tomllib.loads(Path(f"config-{name}.toml").read_text()))
+
+    def as_written(resources):
+        return SimpleNamespace(
+            resources={
+                id: SimpleNamespace(id=id, raw=raw, properties=raw.get("Properties", {}))
+                for id, raw in resources.items()
+                if raw["Type"].startswith("AWS::")
+            }
+        )
+
+    for stack, before in released.items():
+        after = getattr(now, stack).raw["Resources"]
+        assert [each.id for each in replaced(as_written(before), as_written(after))] == []
+        # Any change to a Capacity Block's environment, or to its launch template, replaces it.
+        for id, raw in before.items():
+            if raw.get("Properties", {}).get("ReplaceComputeEnvironment"):
+                host = raw["Properties"]["ComputeResources"]["LaunchTemplate"]["LaunchTemplateId"]
+                for each in (id, host["Ref"]):
+                    assert after[each]["Properties"] == before[each]["Properties"]
+
+
+def test_a_host_may_read_its_images_name_and_has_a_shell_only_on_request():
+    def rights(data):
+        cluster = synthesize(data).cluster
+        policy = cluster.one("IAM::Policy", "HostRole")["PolicyDocument"]
+        return policy["Statement"], str(cluster.one("IAM::Role", "HostRole")["ManagedPolicyArns"])
+
+    (statement,), managed = rights(STARTER)
+    assert statement["Action"] == "ssm:GetParameter" and "SSMManaged" not in managed
+    assert statement["Resource"].endswith(":parameter/batchgang/research/fleets/*")
+    assert "AmazonSSMManagedInstanceCore" in rights(MORE_RIGHTS)[1]
+
+
 def test_new_tags_and_rights_replace_nothing():
-    edited = config(tags={"team": "a"}, access={"secrets": ["b"], "permissions_boundary": "c"})
-    pairs = zip(synthesize(STARTER).templates, synthesize(edited).templates, strict=True)
+    pairs = zip(synthesize(STARTER).templates, synthesize(MORE_RIGHTS).templates, strict=True)
     assert [replaced(*pair) for pair in pairs] == [[], [], []]
 
 

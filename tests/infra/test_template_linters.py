@@ -23,6 +23,11 @@ ACKNOWLEDGED = [
         "Batch documents this policy for its hosts, and jobs cannot reach the host's role.",
     ),
     (
+        "/HostRole/",
+        r"IAM5.*:parameter/batchgang/research/fleets/\*\]",
+        "All fleets share the role, and each host reads its image's name.",
+    ),
+    (
         "/(JobRole|SubmitterPolicy)/",
         r"IAM5.*:s3:::[^*]+/\*\]",
         "The objects under a named bucket or prefix are not known in advance.",

@@ -59,7 +59,7 @@ def test_pages_may_be_empty_and_the_end_repeats_its_token(aws):
 
 
 def test_filtering_merges_streams_by_time(aws):
-    aws.plan(simulated=True, page_size=2, empty_pages=1)
+    aws.plan(simulated=True, page_size=2, empty_pages=1, repeated_tokens=0)
     job = aws.submit(["true"])
     for node, time in [(0, 10), (0, 30), (0, 50), (1, 20), (1, 40)]:
         aws.write(job, node, [str(time)], timestamp=time)

@@ -71,14 +71,14 @@ def test_a_node_can_count_only_the_attempts_in_which_it_started(aws):
     assert [aws.lines(job, node, attempt=2) for node in range(3)] == [["2"], ["1"], ["2"]]
 
 
-def test_the_fleets_definition_retries_a_lost_main_host_but_not_a_failed_pull(aws):
+def test_the_fleets_definition_retries_a_lost_main_host_and_a_failed_pull(aws):
     aws.plan(simulated=True, failed_pulls=[0], faulty_attempts=[2])
     lost = aws.submit(ANYTHING)
     aws.lose_host(lost, 0)
     assert exit_codes(aws.wait(lost)) == [None, None]
 
     aws.plan(simulated=True, failed_pulls=[0])
-    (attempt,) = aws.wait(aws.submit(ANYTHING))["attempts"]
+    _, attempt = aws.wait(aws.submit(ANYTHING))["attempts"]
     assert attempt["container"]["reason"].startswith("CannotPullContainerError:")
     assert "logStreamName" not in attempt["container"]
 

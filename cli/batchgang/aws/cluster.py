@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 import boto3
+from botocore.exceptions import ClientError
 
-from batchgang.aws.errors import aws_errors
+from batchgang.aws.errors import AwsError, aws_errors, explain, is_denied
 from batchgang.aws.session import Aws
-from batchgang_infra.config.load import FILE_NAME, config_path, load_config
+from batchgang_infra.config.load import FILE_NAME, Project, config_path, load_config
 from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.names import (
     CLUSTER_VARIABLE,
@@ -50,6 +51,8 @@ class FleetInfo:
     features: Sequence[str] | str = field(default=(), hash=False)
     disk_bytes: int | None = None
     has_nvme: bool = False
+    environment_kind: str | None = None
+    hosts: str | None = None  # a fingerprint of their settings
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class Cluster:
     file_system: str | None = None
     default_security_group: str | None = None
     access_pages: int | None = None  # how many parameters list [access]; None if none does
+    given: Sequence[str] = field(default=(), hash=False)  # the fields that the config named
+    nat_zone: str | None = None
 
     def fleet(self, name: str | None) -> FleetInfo:
         """A cluster's only fleet needs no name."""
@@ -85,8 +90,12 @@ class Target:
 
     name: str
     region: str
-    config: ClusterConfig | None  # the local config, where it describes this cluster
+    project: Project | None  # the local config, where it describes this cluster
     config_error: ConfigError | None  # why the local config was passed over
+
+    @property
+    def config(self) -> ClusterConfig | None:
+        return self.project.config if self.project else None
 
 
 Described = TypeVar("Described", Cluster, FleetInfo)
@@ -99,13 +108,23 @@ def open_cluster(
     session = session or boto3.Session()
     target = find_target(name, region, session)
     aws = Aws(target.region, session)
-    return aws, read_cluster(aws, target.name)
+    try:
+        return aws, read_cluster(aws, target.name)
+    except ClientError as error:
+        if not is_denied(error):
+            raise
+        # A submitter's policy covers one cluster, so to them a mistyped name is a denial.
+        raise AwsError(
+            f"cannot read cluster {target.name} in {target.region}: {explain(error)}",
+            "Check --cluster and --region first.",
+        ) from error
 
 
 def find_target(name: str | None, region: str | None, session: boto3.Session) -> Target:
     """Flags win over BATCHGANG_CLUSTER, that over the config, and that over AWS's own region."""
     name = (name or os.environ.get(CLUSTER_VARIABLE, "")).strip().lower()
-    config, config_error = _local_config(name)
+    project, config_error = _local_config(name)
+    config = project.config if project else None
     name = name or (config.name if config else "")
     if not re.fullmatch("[a-z0-9-]{1,32}", name):
         raise ConfigError(f"{name[:80]!r} is not a cluster's name: up to 32 letters, digits and -")
@@ -115,10 +134,10 @@ def find_target(name: str | None, region: str | None, session: boto3.Session) ->
         raise ConfigError("no AWS region is set: pass --region, or set AWS_REGION")
     if not re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+", region):
         raise ConfigError(f"{region[:80]!r} is not a region like us-east-1")
-    return Target(name, region, config, config_error)
+    return Target(name, region, project, config_error)
 
 
-def _local_config(wanted: str) -> tuple[ClusterConfig | None, ConfigError | None]:
+def _local_config(wanted: str) -> tuple[Project | None, ConfigError | None]:
     if not config_path().exists():
         if wanted:
             return None, None
@@ -127,12 +146,12 @@ def _local_config(wanted: str) -> tuple[ClusterConfig | None, ConfigError | None
             f"set {CLUSTER_VARIABLE}, or make a {FILE_NAME} with `batchgang init`"
         )
     try:
-        config = load_config().config
+        project = load_config()
     except ConfigError as error:
         if wanted:  # a config that is being edited must not keep anyone from cancelling a job
             return None, error
         raise
-    return config if wanted in ("", config.name) else None, None
+    return project if wanted in ("", project.config.name) else None, None
 
 
 def read_cluster(aws: Aws, name: str) -> Cluster:

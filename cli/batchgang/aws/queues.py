@@ -70,7 +70,12 @@ def _environment_obstacle(
     if environment.get("state") == "DISABLED":
         return ConfigError(f"{subject} is disabled", f"Enable it: {update} --state ENABLED")
     if environment.get("status", "VALID") not in _USABLE:
-        return _unusable(subject, environment["status"], environment.get("statusReason"))
+        revive = (
+            "\nIf the config needs no change, a deploy sends none. Then update it yourself, and "
+            f"if that is not enough, rename the fleet:\n{update} --state DISABLED\n"
+            f"{update} --state ENABLED"
+        )
+        return _unusable(subject, environment["status"], environment.get("statusReason"), revive)
     resources = environment.get("computeResources")
     if not resources or resources["type"] != "EC2":
         kind = resources["type"] if resources else "UNMANAGED"
@@ -87,9 +92,9 @@ def _environment_obstacle(
     return None
 
 
-def _unusable(subject: str, status: str, reason: str | None) -> ConfigError:
+def _unusable(subject: str, status: str, reason: str | None, more: str = "") -> ConfigError:
     why = f": {' '.join(reason.split())}" if reason else ""
-    fix = (
-        "Mend that, then run `cdk deploy --all`." if status == "INVALID" else "Wait for the deploy."
+    fix = f"Mend that, then run `cdk deploy --all`.{more}"
+    return ConfigError(
+        f"{subject} is {status}{why}", fix if status == "INVALID" else "Wait for the deploy."
     )
-    return ConfigError(f"{subject} is {status}{why}", fix)

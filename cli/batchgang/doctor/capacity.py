@@ -10,6 +10,7 @@ from botocore.exceptions import ClientError
 
 from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
+from batchgang.doctor.account import Quota
 from batchgang.doctor.finding import Finding, ok, problem, unknown, warning
 from batchgang.doctor.needs import Needs
 from batchgang_runtime.model.phrases import count
@@ -40,22 +41,14 @@ def check_quota(aws: Aws, needs: Needs) -> Finding | None:
         detail = f"batchgang knows no quota for {needs.instance_type}"
         return unknown(detail, "Look it up under Amazon EC2 in the Service Quotas console.")
     family, code = quota
-    try:
-        answer = aws.quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]
-    except ClientError as error:
-        if error_code(error) != "NoSuchResourceException":  # an account that never had its own
-            raise
-        answer = aws.quotas.get_aws_default_service_quota(ServiceCode="ec2", QuotaCode=code)[
-            "Quota"
-        ]
-    limit, needed = int(answer["Value"]), needs.max_nodes * needs.vcpus
+    vcpus = Quota("ec2", code)
+    limit, needed = vcpus.read(aws)[0], needs.max_nodes * needs.vcpus
     detail = f"{limit} on-demand vCPUs of {family} instances"
     if limit >= needed:
         return ok(f"{detail}, of which a full fleet takes {needed}")
     return problem(
         f"{detail} are enough for {limit // needs.vcpus} of {count(needs.max_nodes, 'node')}",
-        f"aws service-quotas request-service-quota-increase --region {aws.region} "
-        f"--service-code ec2 --quota-code {code} --desired-value {needed}",
+        vcpus.request(aws, needed),
     )
 
 

@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
+from batchgang.aws.cluster import Cluster
 from batchgang.aws.errors import error_code
 from batchgang.aws.queues import REDEPLOY, newest_definition, queue_obstacle, read_queue
 from batchgang.aws.session import Aws
+from batchgang.doctor.edits import judge_edits
 from batchgang.doctor.finding import Finding, ok, problem, unknown, warning
 from batchgang.doctor.needs import Needs
+from batchgang.watch.jobs.fetch import unfinished
+from batchgang_infra.config.load import Project
 from batchgang_infra.image_context import ecr_parts
 
 if TYPE_CHECKING:
@@ -36,11 +40,26 @@ def check_batch(aws: Aws, needs: Needs) -> Finding | None:
     fleet = needs.deployed
     if fleet is None:
         return None
-    if obstacle := queue_obstacle(read_queue(aws, fleet), fleet, fleet.max_nodes):
+    state = read_queue(aws, fleet)
+    if obstacle := queue_obstacle(state, fleet, fleet.max_nodes):
         return problem(str(obstacle), obstacle.advice)
     if newest_definition(aws, fleet.job_definition) is None:
         return problem(f"{fleet.job_definition} has no active job definition", REDEPLOY)
+    kinds = state.environments[0].get("computeResources", {}).get("ec2Configuration", [])
+    amis = [each["imageIdOverride"] for each in kinds if each.get("imageIdOverride")]
+    if amis and needs.plan and not needs.plan.config.ami:
+        return warning(
+            f"it uses {amis[0]}, which the config does not name, and an update may not clear it",
+            "To get Batch's AMI back, rename the fleet.",
+        )
     return ok("it and its queue are enabled and valid")
+
+
+def check_edits(aws: Aws, project: Project, cluster: Cluster, needs: Needs) -> Finding | None:
+    if needs.deployed is None:
+        return None
+    jobs = [each["jobId"][:8] for each in unfinished(aws, [needs.deployed.queue])]
+    return judge_edits(project, cluster, needs.deployed, list(dict.fromkeys(jobs)))
 
 
 def check_image(aws: Aws, needs: Needs) -> Finding | None:

@@ -13,7 +13,7 @@ from batchgang.aws.cluster import Cluster, NotDeployedError, Target, find_target
 from batchgang.aws.errors import BOTO_ERRORS, BotoError, aws_errors, diagnose
 from batchgang.aws.queues import REDEPLOY
 from batchgang.aws.session import Aws
-from batchgang.doctor import capacity, deployment, network
+from batchgang.doctor import account, capacity, deployment, network
 from batchgang.doctor.finding import Finding, Status, ok, problem, unknown, warning
 from batchgang.doctor.needs import Needs, fleet_needs
 from batchgang_runtime.model.errors import ConfigError
@@ -29,6 +29,11 @@ _FLEET_CHECKS: dict[str, Callable[[Aws, Needs], Finding | None]] = {
     "security groups": network.check_groups,
     "compute environment": deployment.check_batch,
     "image": deployment.check_image,
+}
+_FIRST_DEPLOY_CHECKS = {
+    "build quota": account.check_builds,
+    "VPC quota": account.check_vpcs,
+    "address quota": account.check_addresses,
 }
 _COLOURS = {Status.OK: "green", Status.PROBLEM: "red"}
 
@@ -76,6 +81,10 @@ def examine(aws: Aws, target: Target, only_fleet: str | None) -> Iterator[Result
     cluster, found = _find_cluster(aws, target)
     bootstrap = partial(deployment.check_bootstrap, aws, caller["Account"], cluster is not None)
     yield from _attempt("bootstrap", bootstrap)
+    if cluster is None and (config := target.config):
+        yield Result("Node.js", account.check_node())
+        for name, of_account in _FIRST_DEPLOY_CHECKS.items():
+            yield from _attempt(name, partial(of_account, aws, config))
     fleets = fleet_needs(target.config, cluster)
     if cluster and (changed := [each.fleet for each in fleets if not each.deployed]):
         found = warning(f"the config differs from what is deployed: {', '.join(changed)}", REDEPLOY)
@@ -83,6 +92,9 @@ def examine(aws: Aws, target: Target, only_fleet: str | None) -> Iterator[Result
     for needs in _chosen(fleets, only_fleet):
         for name, check in _FLEET_CHECKS.items():
             yield from _attempt(name, partial(check, aws, needs), needs)
+        if cluster and target.project:
+            edits = partial(deployment.check_edits, aws, target.project, cluster, needs)
+            yield from _attempt("next deploy", edits, needs)
 
 
 def _find_cluster(aws: Aws, target: Target) -> tuple[Cluster | None, Finding]:

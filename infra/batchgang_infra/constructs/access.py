@@ -43,15 +43,17 @@ class Access(Construct):
     def __init__(self, scope: Construct, id: str, *, config: ClusterConfig, stores: Stores) -> None:
         super().__init__(scope, id)
         # With no execution role, the host pulls images and writes logs under this policy.
-        host_policy = iam.ManagedPolicy.from_aws_managed_policy_name(
-            "service-role/AmazonEC2ContainerServiceforEC2Role"
-        )
+        policies = ["service-role/AmazonEC2ContainerServiceforEC2Role"]
+        if config.access.host_shell:
+            policies.append("AmazonSSMManagedInstanceCore")
         self.host_role = iam.Role(
             self,
             "HostRole",
             assumed_by=iam.ServicePrincipal("ec2.amazonaws.com"),
-            managed_policies=[host_policy],
+            managed_policies=[iam.ManagedPolicy.from_aws_managed_policy_name(n) for n in policies],
         )
+        fleets = _arn("ssm", f"parameter{Names(config.name).parameter('fleets/*')}")
+        self.host_role.add_to_principal_policy(_allow(["ssm:GetParameter"], [fleets]))
         self.host_profile = iam.InstanceProfile(self, "HostProfile", role=self.host_role)
 
         own_account = {"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}}

@@ -118,6 +118,11 @@ class Cluster(Construct):
         """A free parameter holds only 4 KB, so each fleet and page of [access] has its own."""
         config, stores = commons.project.config, commons.stores
         pages = _pages(config.access.readable)
+        given = {
+            "bucket": config.storage.bucket,
+            "file_system": config.shared.id,
+            "vpc": config.network.vpc_id,
+        }
         cluster = {
             "name": config.name,
             "region": config.region,
@@ -132,6 +137,8 @@ class Cluster(Construct):
             "job_role": self.access.job_role.role_arn,
             "submitter_policy": self.access.submitter_policy.managed_policy_arn,
             "access_pages": len(pages),
+            "given": [key for key, value in given.items() if value],
+            "nat_zone": None if config.network.vpc_id else config.zone,
         }
         last = self._publish(self, "cluster", cluster)
         for number, page in enumerate(pages):
@@ -155,6 +162,8 @@ class Cluster(Construct):
                 "reservation": plan.config.capacity_block or plan.config.capacity_reservation,
                 "disk_bytes": plan.disk_bytes,
                 "has_nvme": bool(plan.machine.nvme_gb),
+                "environment_kind": plan.environment_kind,
+                "hosts": fleet.hosts_fingerprint,
                 "features": self._features(config, fleet),
             }
             self._publish(fleet, f"fleets/{name}", facts)

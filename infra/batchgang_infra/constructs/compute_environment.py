@@ -27,9 +27,6 @@ def compute_environment(
         placement_group = ec2.CfnPlacementGroup(scope, group_id, strategy="cluster").ref
     # AWS's Capacity Block templates use BEST_FIT, which cannot be updated in place.
     in_place = not fleet.capacity_block
-    # An update is not known to remove a setting, so an environment that loses one is a new one.
-    traits = ["Efa" if plan.efas else "Tcp", "" if placement_group else "Unplaced"]
-    traits.append("" if in_place else "Block")
     keep_warm = Environment.ComputeScalingPolicyProperty(
         min_scale_down_delay_minutes=fleet.keep_warm_minutes
     )
@@ -39,7 +36,7 @@ def compute_environment(
     # No name, so that it can be replaced; no service role, so that Batch uses its own.
     return Environment(
         scope,
-        "".join(traits) + "Environment",
+        f"{plan.environment_kind}Environment",
         type="MANAGED",
         state="ENABLED",
         replace_compute_environment=not in_place,

@@ -14,7 +14,8 @@ from batchgang_infra.constructs.job_definition import job_definition
 from batchgang_infra.constructs.launch_template import launch_template
 from batchgang_infra.constructs.network import Subnets
 from batchgang_infra.constructs.storage import Stores
-from batchgang_infra.host.user_data import user_data
+from batchgang_infra.host.fingerprint import hosts_fingerprint
+from batchgang_infra.host.user_data import NEWEST_SETUP, setup_version, user_data
 from batchgang_infra.model.fleet_plan import FleetPlan
 from batchgang_infra.names import CLUSTER_VARIABLE, FLEET_TAG, SCRATCH_PATH, SHARED_PATH, Names
 from batchgang_runtime.model.variables import SCRATCH_DIR, SHARED_DIR
@@ -45,12 +46,14 @@ class Fleet(Construct):
         self.name = Names(config.name).fleet(plan.name)  # of the queue and the job definition
         tag(self, {FLEET_TAG: plan.name})
         tags = {**cost_tags(config), FLEET_TAG: plan.name}
+        extra = commons.project.user_data.get(plan.name)
+        self.hosts_fingerprint = hosts_fingerprint(plan, config, extra)
 
         self.launch_template = launch_template(
             self,
             plan,
             security_group=commons.security_group,
-            user_data=user_data(plan, config, commons.project.user_data.get(plan.name)),
+            user_data=user_data(plan, config, extra),
             tags=tags,
         )
         self.compute_environment = compute_environment(
@@ -84,6 +87,13 @@ class Fleet(Construct):
         )
         if plan.tcp_notice:
             Annotations.of(self).add_info(plan.tcp_notice)
+        if not plan.config.host_setup and setup_version(plan, config, extra) < NEWEST_SETUP:
+            is_block = plan.config.capacity_block
+            cost = "replaces its compute environment" if is_block else "needs a shorter user_data"
+            Annotations.of(self).add_info(
+                f"The hosts of fleet {plan.name} do not pull the image at boot. "
+                f"Set host_setup = {NEWEST_SETUP} for that, which {cost}."
+            )
         for key, warning in plan.warnings.items():
             Annotations.of(self).add_warning_v2(f"batchgang:{key}", warning)
 

@@ -94,6 +94,13 @@ class FleetPlan:
         return not (fleet.placement_group or fleet.capacity_block or fleet.capacity_reservation)
 
     @property
+    def environment_kind(self) -> str:
+        """An update is not known to remove a setting, so one of another kind is a new one."""
+        is_placed = self.makes_placement_group or self.config.placement_group
+        traits = ["Efa" if self.efas else "Tcp", "" if is_placed else "Unplaced"]
+        return "".join([*traits, "Block" if self.config.capacity_block else ""])
+
+    @property
     def expectations(self) -> dict[str, str]:
         """What every node of a job should find, as variables."""
         variables = {

@@ -55,6 +55,7 @@ class FleetConfig(Section):
     root_disk_gib: int = Field(default=300, ge=30, le=16384)
     ami: Annotated[str, aws_id("ami")] | None = None
     user_data: str | None = None
+    host_setup: int | None = Field(default=None, ge=1, le=2)
     capacity_block: Annotated[str, aws_id("cr")] | None = None
     capacity_reservation: (
         Annotated[
@@ -115,6 +116,7 @@ class AccessConfig(Section):
     kms_keys: list[
         Annotated[str, shaped(_ARN.format(service="kms", resource=r"key/[\w-]+"), "a key's ARN")]
     ] = Field(default_factory=list)
+    host_shell: bool = False
     permissions_boundary: (
         Annotated[
             str,

@@ -1,8 +1,10 @@
 import json
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 import pytest
 
+import fake_aws
 from support.in_process import command_in
 
 RESERVATION = "cr-0123456789abcdef0"
@@ -69,6 +71,7 @@ def test_problems_come_with_their_fixes(aws, doctor):
     assert found["quota"]["fix"].endswith("--quota-code L-417A185B --desired-value 768")
     assert "us-east-1d" in found["zone"]["fix"]
     assert "no such AMI" in found["compute environment"]["detail"]
+    assert found["compute environment"]["fix"].endswith("--state ENABLED")
 
 
 def test_what_is_not_permitted_is_unknown(aws, doctor):
@@ -95,6 +98,46 @@ def test_it_works_before_the_deploy(aws, undeployed):
     found = undeployed('[images.gpu]\nuri = "123456789012.dkr.ecr.us-east-1.amazonaws.com/none:1"')
     assert amiss(found) == {"cluster": "warning", "bootstrap": "problem", "image": "problem"}
     assert found["bootstrap"]["fix"] == "cdk bootstrap aws://123456789012/us-east-1"
+
+
+def test_a_first_deploy_needs_node_and_room_in_three_quotas(aws, undeployed, monkeypatch):
+    aws.set_quota("L-4DDC4A99", None)
+    assert amiss(undeployed()) == {"cluster": "warning", "build quota": "unknown"}
+    aws.set_quota("L-4DDC4A99", 0)
+    aws.set_quota("L-F678F1CE", 1)
+    aws.set_quota("L-0263D0A3", 1)
+    addresses = [{"PublicIpv4Pool": "amazon"}, {"PublicIpv4Pool": "ipv4pool-ec2-1"}]
+    aws.reply("ec2:DescribeAddresses", {"Addresses": addresses})
+    monkeypatch.setenv("PATH", "")
+    found = undeployed()
+    lacking = ["Node.js", "build quota", "VPC quota", "address quota"]
+    assert amiss(found) == {"cluster": "warning"} | dict.fromkeys(lacking, "problem")
+    assert "--service-code codebuild --quota-code L-4DDC4A99" in found["build quota"]["fix"]
+    assert found["address quota"]["fix"].endswith("L-0263D0A3 --desired-value 2")
+    assert "build quota" not in undeployed('[images.gpu]\nuri = "registry.invalid/torch:1"')
+
+
+def test_an_edit_is_a_problem_only_while_it_would_cut_off_a_job(aws, doctor):
+    deployed = (Path(fake_aws.__file__).with_name("cluster.toml")).read_text()
+    file = aws.folder / "batchgang.toml"
+    file.write_text(deployed + '[storage]\nbucket = "another"')
+    assert amiss(doctor()) == {}
+    aws.plan(simulated=True)
+    job = aws.submit(["true"], fleet="gpu")
+    found = doctor()["next deploy"]
+    assert found["status"] == "problem" and job[:8] in found["detail"]
+    file.write_text(deployed)
+    assert amiss(doctor()) == {}
+
+
+def test_an_ami_that_outlived_its_line_in_the_config_is_named(aws, doctor):
+    (aws.folder / "batchgang.toml").write_text(CONFIG.format(name="fake").replace("= 2", "= 8"))
+    (environment,) = aws.client("batch").describe_compute_environments(
+        computeEnvironments=[aws.fleet("gpu")["compute_environment"]]
+    )["computeEnvironments"]
+    own = {"ec2Configuration": [{"imageType": "ECS_AL2023", "imageIdOverride": "ami-0123abcd"}]}
+    aws.change_environment("gpu", computeResources=environment["computeResources"] | own)
+    assert "ami-0123abcd" in doctor()["compute environment"]["detail"]
 
 
 def test_a_broken_config_is_not_passed_over(aws, doctor):

@@ -111,6 +111,14 @@ def test_an_image_gets_a_definition_of_its_own_once(aws, submit):
     assert definition(aws, names[0])["nodeProperties"] == before["nodeProperties"]
 
 
+def test_a_mistyped_cluster_is_named_whatever_the_caller_may_read(aws, iam, submit):
+    done = submit("--cluster", "other")
+    assert done.returncode == 78 and "cluster other in us-east-1" in done.stderr
+    assert "Check --cluster" in done.stderr and iam.denials()
+    iam.act_as("administrator")
+    assert "no cluster other is deployed in us-east-1" in submit("--cluster", "other").stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -121,7 +129,6 @@ def test_an_image_gets_a_definition_of_its_own_once(aws, submit):
         (("--requirements", "none.txt"), "which is not a file"),
         (("--requirements", __file__), "which is not in the upload"),
         ([f"--tag={n}=" for n in range(50)], "more than 50 tags"),
-        (("--cluster", "other"), "no cluster other is deployed in us-east-1"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_sent(aws, submit, flags, message):

@@ -202,7 +202,7 @@ def test_cancel_works_in_every_state(aws):
     client, _ = open_cluster()
     for state in ("SUBMITTED", "PENDING", "RUNNABLE", "STARTING", "RUNNING"):
         aws.plan(simulated=True, **({} if state == "RUNNING" else {"hold": state}))
-        job = aws.submit(["true"])
+        job, _ = submit_with_place(aws)
         aws.wait(job, state)
         with pytest.raises(TimeoutError, match=state):
             api.wait(client, job, timeout_s=0)

@@ -44,11 +44,17 @@ def hosts_for(job, attempt):
         yield SimulatedHosts(job, attempt) if job.plan.simulated else Hosts(job, attempt, stack)
 
 
+def _given_variables(job):
+    return {each["name"]: each["value"] for each in job.submission.container["environment"]}
+
+
 class SimulatedHosts:
     def __init__(self, job, attempt):
         self._lines, self._attempt = job.plan.lines, attempt
+        self._given = _given_variables(job) if job.plan.reports else {}
 
     def start(self, node, variables, stream):
+        variables = self._given | variables
         for line in self._lines:
             stream.write(line.replace("{node}", str(node)).replace("{attempt}", variables[ATTEMPT]))
         address = f"10.{self._attempt}.{node // 250}.{node % 250 + 4}"
@@ -130,7 +136,7 @@ class Hosts:
 
     def _environment(self, root):
         job, tenant = self._job, self._job.tenant
-        given = {each["name"]: each["value"] for each in job.submission.container["environment"]}
+        given = _given_variables(job)
         mounts = {"BATCHGANG_SCRATCH_DIR": root / "scratch", "BATCHGANG_SHARED_DIR": tenant.shared}
         programs = [_own_python(root / "python"), _BIN, os.environ["PATH"]]
         return {

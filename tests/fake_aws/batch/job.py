@@ -6,16 +6,26 @@ import time
 import traceback
 import uuid
 
+from moto.ecr.models import ecr_backends
+
 from fake_aws.batch import resources, rules
 from fake_aws.batch.containers import MOST_REAL_NODES, hosts_for
 from fake_aws.batch.task import Task
 from fake_aws.logs import Stream, now_ms
+from fake_aws.settings import ACCOUNT
 
 _TICK_S = 0.03
 _NO_CAPACITY = "CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY"
 _TOO_LARGE = "MISCONFIGURATION:COMPUTE_ENVIRONMENT_MAX_RESOURCE"
 _TIMED_OUT = "Job attempt duration exceeded timeout"
 _BEFORE_STARTING = ("SUBMITTED", "PENDING", "RUNNABLE")
+
+
+def _is_missing_in_ecr(image, region):
+    """An image of any other registry is taken to exist."""
+    name, _, tag = image.partition("/")[2].partition(":")
+    repository = ecr_backends[ACCOUNT][region].repositories.get(name)
+    return repository and not any(tag in each.image_tags for each in repository.images)
 
 
 class Job:
@@ -158,7 +168,7 @@ class Job:
             with self.lock:
                 task.lose_host()
             return
-        if task.pull_fails:
+        if task.pull_fails or _is_missing_in_ecr(asked.container["image"], self.region):
             with self.lock:
                 task.fail_pull(asked.container["image"])
             return
