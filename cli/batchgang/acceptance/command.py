@@ -22,10 +22,11 @@ def accept(
     cluster: ClusterOption = None,
     region: RegionOption = None,
 ) -> None:
-    """Test a deployed fleet with four short jobs.
+    """Test a deployed fleet with seven short jobs.
 
-    They are the bandwidth test, a training job, a deliberate failure and a cancel. It shows the
-    cost and asks first, and writes a result that holds no account details.
+    They are the bandwidth test, a training job, a deliberate failure, a cancel, a retry, a timeout
+    and a missing image. It shows the cost and asks first, and writes a result that holds no account
+    details.
     """
     from batchgang.acceptance.run import run_acceptance
 

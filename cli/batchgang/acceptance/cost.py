@@ -11,7 +11,7 @@ STOP_LIMIT_S = 300  # from Batch's SIGTERM until it lists the job as ended
 
 
 def describe_cost(gang: Gang, usd_per_node_hour: float | None) -> str:
-    most_s = len(STEPS) * (START_LIMIT_S + JOB_TIMEOUT_S + STOP_LIMIT_S)
+    most_s = sum(step.attempts * (START_LIMIT_S + step.timeout_s + STOP_LIMIT_S) for step in STEPS)
     node_hours = gang.nodes * most_s / 3600
     most = f"{node_hours:,.1f} node-hours"
     if usd_per_node_hour is not None:
@@ -21,8 +21,9 @@ def describe_cost(gang: Gang, usd_per_node_hour: float | None) -> str:
     return "\n".join(
         [
             describe_gang(gang.fleet, gang.nodes, usd_per_node_hour),
-            f"{len(STEPS)} jobs run in turn: {', '.join(step.name for step in STEPS)}. Each gets "
-            f"{duration(START_LIMIT_S)} to start and {duration(JOB_TIMEOUT_S)} to run.",
+            f"{len(STEPS)} jobs run in turn: {', '.join(step.name for step in STEPS)}.",
+            f"Each attempt gets {duration(START_LIMIT_S)} to start and up to "
+            f"{duration(JOB_TIMEOUT_S)} to run.",
             f"If every job reaches those limits, the instances cost at most {most}.",
             "They also bill while they idle after the last job, until Batch ends them.",
         ]

@@ -63,6 +63,7 @@ def _step(step: Step, evidence: Evidence | None, gang: Gang) -> dict[str, Any]:
         "exit_code": _number(verdict.exit_code) if verdict else None,
         "waited_s": _seconds(job.created_ms, job.started_ms),
         "ran_s": _seconds(job.started_ms, job.stopped_ms),
+        "observed": {name: _number(value) for name, value in evidence.observed.items()},
     }
     if (reported := evidence.reported) and reported.check:
         facts["check"] = _check(reported.check)
@@ -85,6 +86,7 @@ def _check(check: CheckSummary) -> dict[str, object]:
         "backend": _word(check.backend, ("nccl", "gloo")),
         "transport": _word(check.transport, ("efa", "tcp", UNPROVED)),
         **_numbers(check, "busbw_gb_s", "network_gb_s", "line_rate_gb_s", "seconds"),
+        **_numbers(check, "efa_counters_read", "efa_sent_bytes", "gpudirect"),
     }
 
 

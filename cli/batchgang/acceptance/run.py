@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -16,7 +17,7 @@ from urllib.parse import urlsplit
 from batchgang.acceptance import workload
 from batchgang.acceptance.cost import describe_cost, user_agrees
 from batchgang.acceptance.result import build_result, judge
-from batchgang.acceptance.steps import JOB_TIMEOUT_S, STEPS, Evidence, Gang, Step
+from batchgang.acceptance.steps import STEPS, Evidence, Gang, Step
 from batchgang.acceptance.trial import Trial
 from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import aws_errors
@@ -32,7 +33,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import gb_s
 from batchgang_runtime.model.verdict import EXIT_INTERRUPTED
 
-_QUIET = Notices(logging.getLogger("batchgang"))  # four times the same would only be noise
+_QUIET = Notices(logging.getLogger("batchgang"))  # the same for each job would only be noise
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 
 
@@ -68,7 +69,7 @@ def run_acceptance(
                     trial = Trial(aws, cluster, gang, step, plan)
                     found = evidence[step.name] = trial.run(_QUIET)
                     _show(terminal, step, found, gang, trial.log_command)
-                    if found.reported is None:
+                    if found.reported is None and not all(judge(step, found, gang).values()):
                         terminal.say("that job left no report, so no other is paid for")
                         break
         except KeyboardInterrupt:
@@ -103,9 +104,15 @@ def _spec(step: Step, gang: Gang, script: Path) -> JobSpec:
         name=f"accept-{step.name}",
         folder=None if is_bench else script.parent,
         variables=variables,
-        timeout_s=JOB_TIMEOUT_S,
-        retries=0,  # a bad node is a result here, and a retry would double the cost
+        image=_missing_image(gang.fleet.image) if step.lacks_image else None,
+        timeout_s=step.timeout_s,
+        retries=step.attempts - 1,
     )
+
+
+def _missing_image(image: str) -> str:
+    """A tag that the fleet's own repository lacks."""
+    return re.sub(r"(:[^/@]*)?(@.*)?$", ":batchgang-accept-missing", image, count=1)
 
 
 def _show(terminal: Terminal, step: Step, evidence: Evidence, gang: Gang, log_command: str) -> None:

@@ -1,16 +1,18 @@
-"""The four jobs, and what each must show to pass. No I/O."""
+"""The jobs, and what each must show to pass. No I/O."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from batchgang.aws.cluster import FleetInfo
 from batchgang.watch.jobs.record import Job
+from batchgang_runtime.diagnosis.check.transport import needs_gpudirect
 from batchgang_runtime.model.check_summary import PASSED
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict
+from batchgang_runtime.model.verdict import EXIT_BAD_NODE, Cause, Culprit, Outcome, Verdict
 
 START_LIMIT_S = 1800  # for EC2 to find the instances, and the main node to pull the image
 JOB_TIMEOUT_S = 1800  # the other nodes' pulls count toward it
+_SHORTEST_TIMEOUT_S = 60
 FAILURE_CODE = 7
 _LOSS_MUST_FALL_BY = 10
 
@@ -45,6 +47,10 @@ class Evidence:
     outputs: Mapping[int, RankOutput] = field(default_factory=dict)  # by rank
     logged_ranks: frozenset[int] = frozenset()
     cancelled_when_up: bool = False
+    first_report: Report | None = None  # of attempt 1, if there was another
+    logged_runs: frozenset[tuple[int, int]] = frozenset()  # attempt and node
+    # Answers to what AWS leaves undocumented. batchgang copes with any, so none is judged.
+    observed: Mapping[str, float | bool] = field(default_factory=dict)
 
     def every_rank_left(self, state: str, gang: Gang) -> bool:
         found = {rank for rank, each in self.outputs.items() if each.state == state}
@@ -68,6 +74,9 @@ class Step:
     options: Mapping[str, str] = field(default_factory=dict)  # job options, by name
     reads_log: bool = False
     cancels: bool = False
+    attempts: int = 1  # a bad node is a result here, and a retry would double the cost
+    timeout_s: int = JOB_TIMEOUT_S
+    lacks_image: bool = False
 
 
 def _bandwidth(evidence: Evidence, gang: Gang) -> Claims:
@@ -122,6 +131,34 @@ def _cancel(evidence: Evidence, gang: Gang) -> Claims:
     }
 
 
+def _retry(evidence: Evidence, gang: Gang) -> Claims:
+    reports = (evidence.first_report, evidence.reported)
+    stored = [(each.attempt, each.verdict.exit_code) for each in reports if each]
+    codes = [each.exit_code for each in evidence.job.attempts]
+    runs = {(attempt, node) for attempt in (1, 2) for node in range(gang.nodes)}
+    return {
+        "Batch retried after exit code 75": codes[:-1] == [EXIT_BAD_NODE],
+        "the job succeeded": evidence.ended(Outcome.SUCCEEDED, "SUCCEEDED"),
+        "each attempt stored its own report": stored == [(1, EXIT_BAD_NODE), (2, 0)],
+        "every rank knew that it was in attempt 2": evidence.every_rank_left("retried", gang),
+        "every node's log of both attempts could be read": evidence.logged_runs == runs,
+    }
+
+
+def _timeout(evidence: Evidence, gang: Gang) -> Claims:
+    verdict = evidence.verdict
+    return {
+        "the verdict says that it timed out": bool(verdict and verdict.cause is Cause.TIME_LIMIT),
+        "every node stopped": not any(run.is_running for run in evidence.job.runs),
+    }
+
+
+def _no_image(evidence: Evidence, gang: Gang) -> Claims:
+    verdict = evidence.verdict
+    names_the_pull = bool(verdict and verdict.cause is Cause.IMAGE_UNUSABLE)
+    return {"the verdict says that the image could not be pulled": names_the_pull}
+
+
 def _network(evidence: Evidence, gang: Gang) -> Claims:
     check = evidence.reported.check if evidence.reported else None
     claims = {
@@ -133,6 +170,10 @@ def _network(evidence: Evidence, gang: Gang) -> Claims:
         claims["the GPUs were used, through NCCL"] = bool(check and check.backend == "nccl")
     if gang.fleet.efas:
         claims["the traffic was proved to go over EFA"] = bool(check and check.transport == "efa")
+    if check and check.efa_counters_read is not None:  # an older image does not say
+        claims["every node's counters were read, and show the traffic"] = bool(check.efa_sent_bytes)
+        if needs_gpudirect(gang.fleet.instance_type):
+            claims["every node used GPUDirect RDMA"] = check.gpudirect is True
     return claims
 
 
@@ -146,4 +187,14 @@ STEPS = (
     Step("training", _training, ("train",), reads_log=True),
     Step("failure", _failure, ("fail", str(FAILURE_CODE))),
     Step("cancel", _cancel, ("wait",), {"check": "off", "upload_interval": "3"}, cancels=True),
+    Step("retry", _retry, ("retry",), {"check": "off"}, reads_log=True, attempts=2),
+    Step("timeout", _timeout, ("wait",), {"check": "off"}, timeout_s=_SHORTEST_TIMEOUT_S),
+    Step(
+        "no-image",
+        _no_image,
+        ("wait",),
+        attempts=2,
+        timeout_s=_SHORTEST_TIMEOUT_S,
+        lacks_image=True,
+    ),
 )

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from batchgang.acceptance.cost import STOP_LIMIT_S
 from batchgang.acceptance.steps import (
-    JOB_TIMEOUT_S,
     START_LIMIT_S,
     Evidence,
     Gang,
@@ -25,9 +24,11 @@ from batchgang.notices import Notices
 from batchgang.submit.plan import Plan
 from batchgang.submit.send import find_submitted, send_job
 from batchgang.watch import api
-from batchgang.watch.jobs.fetch import load_job, poll_interval_s
+from batchgang.watch.explain.children import by_reason
+from batchgang.watch.jobs.fetch import describe, load_job, poll_interval_s
 from batchgang.watch.jobs.patience import BRIEF_S, Patience
 from batchgang.watch.jobs.record import Job
+from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.outputs.plan import plan_download
 from batchgang.watch.outputs.transfer import Transfer, stored_under
 from batchgang.watch.terminal import Terminal
@@ -45,6 +46,7 @@ class Trial:
         self._job_id: str | None = None
         self._state = ""
         self._has_ended = False
+        self._observed: dict[str, float | bool] = {}
 
     @property
     def log_command(self) -> str:
@@ -60,13 +62,22 @@ class Trial:
                 self._abandon()
 
     def _watch(self) -> Evidence:
-        job = self._until(lambda job: job.has_ended or job.status == "RUNNING", START_LIMIT_S)
-        if not job.has_ended and job.status != "RUNNING":
+        step, began = self._step, time.monotonic()
+        self._until(lambda _: True, 0)
+        self._observed["shown_after_s"] = round(time.monotonic() - began, 1)
+        listed = _PATIENCE.call(find_submitted, self._aws, self._plan.request)
+        self._observed["listed_once_shown"] = listed is not None
+
+        def has_started(job: Job) -> bool:
+            return job.has_ended or job.status == "RUNNING" or bool(job.attempts)
+
+        if not has_started(job := self._until(has_started, START_LIMIT_S)):
             return Evidence(job)
-        deadline = time.monotonic() + JOB_TIMEOUT_S + STOP_LIMIT_S
+        most_s = step.attempts * (START_LIMIT_S + step.timeout_s + STOP_LIMIT_S) - START_LIMIT_S
+        deadline = time.monotonic() + most_s
         cancelled_when_up = False
-        if self._step.cancels:
-            job = self._until(lambda job: job.has_ended or self._all_are_up(job), JOB_TIMEOUT_S)
+        if step.cancels:
+            job = self._until(lambda job: job.has_ended or self._all_are_up(job), step.timeout_s)
             cancelled_when_up = self._all_are_up(job) and api.cancel(self._aws, job.id)
         # Batch gives a job its result before the other nodes have stopped.
         job = self._until(lambda job: job.has_ended, deadline - time.monotonic())
@@ -74,9 +85,28 @@ class Trial:
             return Evidence(job)
         job = self._until(lambda job: not any(run.is_running for run in job.runs), STOP_LIMIT_S)
         end = _PATIENCE.call(api.ending, self._aws, job)
-        logged = self._logged_ranks(job) if self._step.reads_log and end.reported else frozenset()
-        outputs = _PATIENCE.call(self._outputs, job)
-        return Evidence(job, end.verdict, end.reported, outputs, logged, cancelled_when_up)
+        first = _PATIENCE.call(api.ending, self._aws, job, 1).reported if job.attempt > 1 else None
+        lines = self._log(job) if step.reads_log and end.reported else []
+        _PATIENCE.call(self._observe_record, job)
+        return Evidence(
+            job,
+            end.verdict,
+            end.reported,
+            _PATIENCE.call(self._outputs, job),
+            _greeted(lines),
+            cancelled_when_up,
+            first,
+            frozenset((each.attempt, each.node) for each in lines),
+            self._observed,
+        )
+
+    def _observe_record(self, job: Job) -> None:
+        record = next(describe(self._aws, [job.id]), {})
+        if self._step.name == "timeout":
+            self._observed["called_terminated"] = bool(record.get("isTerminated"))
+        if self._step.lacks_image:
+            self._observed["retried"] = job.attempt > 1
+            self._observed["reason_in_parent"] = "CannotPull" in str(record.get("attempts"))
 
     def _until(self, reached: Callable[[Job], bool], limit_s: float) -> Job:
         """The job as it is then, or at the limit."""
@@ -86,6 +116,8 @@ class Trial:
             job = _PATIENCE.call(load_job, self._aws, self._job_id)
             self._has_ended = job.has_ended
             state = f"{job.status} {job.reason}".strip()
+            for reason, nodes in by_reason(job.lost_runs(job.attempt)).items():
+                state += f"; lost {nodes}: {reason}"
             if state != self._state and not job.has_ended:
                 self._say(state)
             self._state, waited_s = state, time.monotonic() - began
@@ -113,13 +145,14 @@ class Trial:
                         outputs[int(named[1])] = RankOutput(**json.loads(file.read_bytes()))
         return outputs
 
-    def _logged_ranks(self, job: Job) -> frozenset[int]:
-        deadline = time.monotonic() + (_LOG_DELAY_S if job.status == "SUCCEEDED" else 0)
+    def _log(self, job: Job) -> list[LogLine]:
+        began = time.monotonic()
+        deadline = began + (_LOG_DELAY_S if job.status == "SUCCEEDED" else 0)
         while True:
-            lines = (each for each in api.logs(self._aws, job.id) if GREETING in each.text)
-            ranks = frozenset(each.rank for each in lines if each.rank is not None)
-            if len(ranks) == self._gang.ranks or time.monotonic() >= deadline:
-                return ranks
+            lines = list(api.logs(self._aws, job.id))
+            if len(_greeted(lines)) == self._gang.ranks or time.monotonic() >= deadline:
+                self._observed["log_read_in_s"] = round(time.monotonic() - began, 1)
+                return lines
             time.sleep(poll_interval_s(job, _LOG_DELAY_S))
 
     def _abandon(self) -> None:
@@ -142,3 +175,7 @@ class Trial:
 
     def _say(self, text: str) -> None:
         self._terminal.say(f"{self._step.name}: {text}")
+
+
+def _greeted(lines: list[LogLine]) -> frozenset[int]:
+    return frozenset(each.rank for each in lines if GREETING in each.text and each.rank is not None)

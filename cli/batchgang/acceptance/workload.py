@@ -1,4 +1,4 @@
-"""What the ranks of the acceptance test run. Usage: workload.py train | fail CODE | wait
+"""What the ranks of the acceptance test run. Usage: workload.py train | fail CODE | wait | retry
 
 It is uploaded alone, so it imports nothing of batchgang. Each rank leaves rank-N.json.
 """
@@ -61,6 +61,15 @@ def wait() -> None:
     while not stops:  # the job's timeout is the deadline
         time.sleep(0.1)
     _save(state="saved")
+
+
+def retry() -> None:
+    """Until attempt 2, the last rank stops its own node, as a host that shuts down would."""
+    if os.environ["AWS_BATCH_JOB_ATTEMPT"] == "2":
+        return _save(state="retried")
+    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        os.kill(os.getppid(), signal.SIGTERM)
+    return wait()
 
 
 def _join() -> str:

@@ -18,7 +18,7 @@ from batchgang.watch.jobs.record import NodeRun
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary, Finding, NodeName
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Culprit, Outcome, Verdict
+from batchgang_runtime.model.verdict import Cause, Culprit, Outcome, Verdict
 from batchgang_runtime.protocol.check import Row
 from support.in_process import command_in
 from support.watched_jobs import a_job
@@ -39,15 +39,18 @@ def statuses(aws):
 
 @pytest.mark.timeout(900)
 def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
+    aws.plan(time_scale=0.1)  # the timeout step then waits 6 s
     done = batchgang(*ACCEPT, "--yes")
     assert done.returncode == 0 and done.stdout.endswith("PASSED\n"), done.stdout + done.stderr
-    assert statuses(aws) == ["passed"] * 4
+    assert statuses(aws) == ["passed"] * 7
     text = (aws.folder / "result.json").read_text()
     result = json.loads(text)
     assert not result["on_aws"] and result["steps"][0]["check"]["network_gb_s"] > 0
     jobs = [aws.describe(job) for job in aws.jobs()]
-    limits = [(job["timeout"], job["retryStrategy"]["attempts"]) for job in jobs]
-    assert limits == [({"attemptDurationSeconds": 1800}, 1)] * 4
+    limits = [(*job["timeout"].values(), job["retryStrategy"]["attempts"]) for job in jobs]
+    assert limits == [*[(1800, 1)] * 4, (1800, 2), (60, 1), (60, 2)]
+    timed_out, no_image = (step["observed"] for step in result["steps"][-2:])
+    assert timed_out["called_terminated"] is no_image["retried"] is True
     caller, cluster = aws.client("sts").get_caller_identity(), aws.cluster
     private = [caller["Account"], jobs[0]["tags"]["batchgang:user"], "arn:", '"cpu"']
     private += [cluster[key] for key in ("name", "bucket", "vpc", "log_group")]
@@ -58,7 +61,7 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ((), r"\$0.34 per hour.*at most \$1.47 .*Pass --yes"),
+        ((), r"\$0.34 per hour.*at most \$2.82 .*Pass --yes"),
         (("--yes", "--nodes", 1), "at least 2"),
         (("--yes", "--nodes", 5), "allows 4"),
         (("--yes", "--out", "no/such.json"), "cannot write no/such.json"),
@@ -72,16 +75,16 @@ def test_nothing_is_spent_without_consent_or_on_bad_input(aws, batchgang, words,
 
 @pytest.mark.parametrize(("typed", "jobs"), [("", 0), ("y", 1)])
 def test_a_terminal_is_asked_and_exit_0_alone_is_no_pass(aws, batchgang, monkeypatch, typed, jobs):
-    aws.plan(simulated=True, exit_codes=[0])
+    aws.plan(simulated=True, exit_codes=[0], reports=False)
     aws.fail("pricing:*", "deny")
     keyboard, terminal = os.openpty()
     with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
         keys.write(f"{typed}\n".encode())
         monkeypatch.setattr(sys, "stdin", stdin)
         done = batchgang(*ACCEPT)
-    assert "at most 8.7 node-hours" in done.stderr and "$" not in done.stderr
+    assert "at most 16.6 node-hours" in done.stderr and "$" not in done.stderr
     assert (done.returncode, len(aws.jobs())) == (1, jobs)
-    assert not jobs or statuses(aws) == ["failed", "not run", "not run", "not run"]
+    assert not jobs or statuses(aws) == ["failed", *["not run"] * 6]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -91,7 +94,7 @@ def test_a_stop_cancels_the_job(aws, number):
     run.wait_for("bandwidth: RUNNING")
     run.signal(number)
     assert run.wait() == 130, run.output
-    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 4
+    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 7
 
 
 def test_a_job_whose_id_was_never_heard_is_cancelled_too(aws, batchgang, monkeypatch):
@@ -123,6 +126,14 @@ def test_a_job_that_does_not_start_is_given_up(aws, batchgang, monkeypatch):
     assert aws.wait(*aws.jobs())["status"] == "FAILED"
 
 
+def test_a_child_that_never_starts_is_named_while_the_job_waits(aws):
+    aws.plan(simulated=True, failed_pulls=[1])
+    run = aws.start(*ACCEPT, "--yes")
+    run.wait_for("lost node 1: Task failed to start: CannotPullContainerError")
+    run.signal(signal.SIGINT)
+    assert run.wait() == 130
+
+
 HIDDEN = "private-detail"
 GANG = Gang(FleetInfo(*[HIDDEN] * 5, "p4d.24xlarge", 8, 96, 8, 4, 400, *[HIDDEN] * 3), 2)
 CHECK = CheckSummary(
@@ -136,6 +147,9 @@ CHECK = CheckSummary(
     expected_source=HIDDEN,
     findings=(Finding(HIDDEN, "warning", HIDDEN),),
     nodes=(NodeName(0, HIDDEN, HIDDEN),),
+    efa_counters_read=True,
+    efa_sent_bytes=10**9,
+    gpudirect=True,
 )
 ROW = Row("gang", "all_reduce", 1024, 5.0, 1.0, 1.0, 0)
 TRAINED = RankOutput("trained", 9.0, 0.1, HIDDEN)
@@ -151,17 +165,33 @@ def evidence(outcome, code, output, *culprits, **changes):
     return Evidence(job, verdict, reported, outputs, frozenset(range(16)), True)
 
 
+def altered(record, path, value):
+    name, _, rest = path.partition(".")
+    return replace(record, **{name: altered(getattr(record, name), rest, value) if rest else value})
+
+
+def retried():
+    second = altered(evidence(Outcome.SUCCEEDED, 0, RankOutput("retried")), "reported.attempt", 2)
+    return replace(
+        altered(second, "job.attempts", (NodeRun(0, 1, 1, 2, 75), NodeRun(0, 2, 3, 4, 0))),
+        first_report=Report(Verdict(Outcome.BAD_NODE, 75, HIDDEN), attempt=1),
+        logged_runs=frozenset({(1, 0), (1, 1), (2, 0), (2, 1)}),
+    )
+
+
+def caused_by(cause):
+    return altered(evidence(Outcome.FAILED, 1, TRAINED), "verdict.cause", cause)
+
+
 GOOD = {
     "bandwidth": evidence(Outcome.SUCCEEDED, 0, TRAINED),
     "training": evidence(Outcome.SUCCEEDED, 0, TRAINED),
     "failure": evidence(Outcome.FAILED, 7, RankOutput("started"), Culprit(1, 15)),
     "cancel": evidence(Outcome.STOPPED, 143, RankOutput("saved"), cancelled=True),
+    "retry": retried(),
+    "timeout": caused_by(Cause.TIME_LIMIT),
+    "no-image": caused_by(Cause.IMAGE_UNUSABLE),
 }
-
-
-def altered(record, path, value):
-    name, _, rest = path.partition(".")
-    return replace(record, **{name: altered(getattr(record, name), rest, value) if rest else value})
 
 
 def but_rank_9(step, output):
@@ -193,6 +223,15 @@ def but_rank_9(step, output):
         ("cancel", "outputs", but_rank_9("cancel", RankOutput("started")), "saved on SIGTERM"),
         ("cancel", "cancelled_when_up", False, "while it ran"),
         ("cancel", "reported", None, "report"),
+        ("bandwidth", "reported.check.efa_sent_bytes", None, "counters"),
+        ("bandwidth", "reported.check.gpudirect", None, "GPUDirect"),
+        ("retry", "job.attempts", (NodeRun(0, 1, 1, 2, 0),), "Batch retried"),
+        ("retry", "first_report", None, "own report"),
+        ("retry", "outputs", but_rank_9("retry", RankOutput("saved")), "attempt 2"),
+        ("retry", "logged_runs", frozenset({(1, 0), (2, 0), (2, 1)}), "both attempts"),
+        ("timeout", "verdict.cause", Cause.CANCELLED, "timed out"),
+        ("timeout", "job.runs", (NodeRun(1, 1, 1),), "every node stopped"),
+        ("no-image", "verdict.cause", Cause.UNKNOWN, "pulled"),
     ],
 )
 def test_each_fault_breaks_its_own_claim(step, path, value, claim):

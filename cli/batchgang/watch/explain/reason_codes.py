@@ -41,7 +41,7 @@ _KNOWN = (
     Blockage(
         "ACTION_REQUIRED",
         "every compute environment of the queue is invalid",
-        "Run `batchgang doctor`, mend what it finds, and deploy.",
+        "Run `batchgang doctor`: it says why, and how to revive them.",
     ),
     Blockage(
         "UNDETERMINED",

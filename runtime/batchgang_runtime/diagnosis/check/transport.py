@@ -95,6 +95,10 @@ def sent_bytes(endings: Endings) -> int | None:
     return sum(each.sent_bytes for ended in endings.values() for each in ended.traffic.values())
 
 
+def needs_gpudirect(instance_type: str | None) -> bool:
+    return bool(_NEEDS_GPUDIRECT.fullmatch(instance_type or ""))
+
+
 def uses_gpudirect(endings: Endings) -> bool | None:
     seen = set(map(_has_gpudirect, endings.values()))
     return False if False in seen else None if None in seen else True
@@ -110,7 +114,7 @@ def gaps_in_proof(endings: Endings, instance_type: str | None, names: Names) -> 
         )
         yield Finding("efa-counters", WARNING, summary, nodes, advice)
     lacking = tuple(node for node in sorted(endings) if not _has_gpudirect(endings[node]))
-    if lacking and _NEEDS_GPUDIRECT.fullmatch(instance_type or ""):
+    if lacking and needs_gpudirect(instance_type):
         summary = f"NCCL's log shows no channel with GPUDirect RDMA on {names.briefly(lacking)}"
         advice = (
             f"A {instance_type} is much slower without it. Unset any NCCL_NET_GDR_LEVEL and "
