@@ -31,7 +31,7 @@ from fake_aws.protocol import (
     json_response,
     modelled_response,
 )
-from fake_aws.settings import CONTROL_PATH, NODE_KEY, TEST_KEY
+from fake_aws.settings import ACCOUNT, CONTROL_PATH, NODE_KEY, TEST_KEY
 from fake_aws.tenant import Tenant
 
 _HANDLERS = {**batch_api.HANDLERS, **logs.HANDLERS, **pricing.HANDLERS, **quotas.HANDLERS}
@@ -130,6 +130,9 @@ class Server:
         return self._answer(tenant, call, request, body)
 
     def _answer(self, tenant, call, request, body):
+        if call.action == "sts:GetCallerIdentity":  # the common bucket notes each user's latest job
+            arn = f"arn:aws:iam::{ACCOUNT}:user/tester-{tenant.folder.name}"
+            return modelled_response(call, {"Account": ACCOUNT, "UserId": tenant.key, "Arn": arn})
         try:
             if handler := _HANDLERS.get(call.action):
                 return json_response(handler(tenant, call.region, json.loads(body or "{}")))

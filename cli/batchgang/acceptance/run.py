@@ -34,6 +34,7 @@ from batchgang_runtime.model.phrases import gb_s
 from batchgang_runtime.model.verdict import EXIT_INTERRUPTED
 
 _QUIET = Notices(logging.getLogger("batchgang"))  # the same for each job would only be noise
+_SILENT = Notices(logging.Logger("", logging.CRITICAL))  # plans warn of users' own files
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 
 
@@ -57,7 +58,7 @@ def run_acceptance(
     evidence: dict[str, Evidence] = {}
     with tempfile.TemporaryDirectory(prefix="batchgang-") as folder:
         script = Path(shutil.copy(workload.__file__, folder))
-        plans = [plan_job(aws, cluster, _spec(step, gang, script), _QUIET) for step in STEPS]
+        plans = [plan_job(aws, cluster, _spec(step, gang, script), _SILENT) for step in STEPS]
         price = hourly_price(aws, gang.fleet)
         terminal.say(describe_cost(gang, price))
         if not yes and not user_agrees():

@@ -114,10 +114,8 @@ def open_cluster(
         if not is_denied(error):
             raise
         # A submitter's policy covers one cluster, so to them a mistyped name is a denial.
-        raise AwsError(
-            f"cannot read cluster {target.name} in {target.region}: {explain(error)}",
-            "Check --cluster and --region first.",
-        ) from error
+        or_else = f"or correct --cluster and --region: this is {target.name} in {target.region}"
+        raise AwsError(f"{explain(error)}, {or_else}") from error
 
 
 def find_target(name: str | None, region: str | None, session: boto3.Session) -> Target:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
 
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
 
-BotoError = boto.BotoCoreError | boto.ClientError
-BOTO_ERRORS = (boto.BotoCoreError, boto.ClientError)
+BotoError = boto.BotoCoreError | boto.ClientError | ResponseParserError
+BOTO_ERRORS = (boto.BotoCoreError, boto.ClientError, ResponseParserError)
 
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "RequestExpired", "TokenRefreshRequired"}
 _INVALID = {
@@ -67,7 +68,8 @@ def is_throttled(error: BotoError) -> bool:
 
 def is_transient(error: BotoError) -> bool:
     """Whether the same call may well work later."""
-    return isinstance(error, _NO_CONNECTION) or is_throttled(error) or _status(error) >= 500
+    is_unanswered = isinstance(error, (*_NO_CONNECTION, ResponseParserError))
+    return is_unanswered or is_throttled(error) or _status(error) >= 500
 
 
 def explain(error: BotoError) -> str:
@@ -78,6 +80,8 @@ def diagnose(error: BotoError) -> tuple[str, str]:
     """The cause, and the fix if one is known."""
     if isinstance(error, boto.ClientError):
         return _diagnose_refusal(error)
+    if isinstance(error, ResponseParserError):
+        return "the answer is not one of AWS's", "check your proxy and AWS_ENDPOINT_URL"
     if isinstance(error, boto.NoCredentialsError):
         return "no AWS credentials were found", _SIGN_IN
     if isinstance(error, boto.SSOError | boto.TokenRetrievalError):

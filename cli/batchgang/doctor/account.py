@@ -7,7 +7,7 @@ from botocore.exceptions import ClientError
 
 from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
-from batchgang.doctor.finding import Finding, ok, problem, unknown
+from batchgang.doctor.finding import Finding, ok, problem, unknown, warning
 from batchgang_infra.model.fleet_plan import plan_fleets
 from batchgang_infra.model.schema import ClusterConfig
 
@@ -45,12 +45,21 @@ def check_node() -> Finding:
     return problem("there is no node on the PATH, and the CDK runs on it", "Install Node.js 22.")
 
 
-def check_builds(aws: Aws, config: ClusterConfig) -> Finding | None:
-    if all(getattr(config.images, plan.image_kind).uri for plan in plan_fleets(config)):
+def check_builds(aws: Aws, config: ClusterConfig, is_deployed: bool) -> Finding | None:
+    kinds = {plan.image_kind for plan in plan_fleets(config)}
+    builds = sum(not getattr(config.images, kind).uri for kind in kinds)
+    if not builds:
         return None
-    (limit, is_own), request = _LARGE_BUILDS.read(aws), _LARGE_BUILDS.request(aws, 1)
+    (limit, is_own), request = _LARGE_BUILDS.read(aws), _LARGE_BUILDS.request(aws, 2)
     if limit < 1:
-        return problem("CodeBuild allows no Linux/Large build, which makes the images", request)
+        detail = "CodeBuild allows no Linux/Large build, which makes the images"
+        return warning(detail, request) if is_deployed else problem(detail, request)
+    if limit < builds:  # a build tells CloudFormation that it is done just before it is
+        return warning(
+            "CodeBuild allows 1 build, and may refuse the second as the first ends", request
+        )
+    if is_deployed:
+        return None
     if not is_own:
         return unknown(
             "AWS shows no limit on Linux/Large builds for this account; a new one may have 0",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from batchgang.aws.cluster import Cluster, FleetInfo
-from batchgang.doctor.finding import Finding, problem, warning
+from batchgang.doctor.finding import Finding, problem, unknown, warning
 from batchgang_infra.config.load import Project
 from batchgang_infra.host.fingerprint import hosts_fingerprint
 from batchgang_infra.host.user_data import setup_version
@@ -23,6 +23,11 @@ def judge_edits(
     fix = f"Deploy once `batchgang ls --fleet {fleet.name}` shows none unfinished."
     if cuts := [*_of_the_cluster(config, cluster), *_of_the_fleet(project, plan, fleet)]:
         return problem(f"a deploy would cut off {jobs}: it {'; it '.join(cuts)}", fix)
+    if not fleet.hosts:  # the first release's description says too little
+        detail = f"version 0.1.0 deployed this fleet, so an edit may cut off {jobs} unseen"
+        if plan and _gets_new_hosts(project, plan, fleet):
+            detail += "; a deploy would at least bring new hosts, which leaves a job 5 days to end"
+        return unknown(detail, f"{fix}\nOr check that `cdk diff` replaces and removes nothing.")
     if cluster.nat_zone not in (None, config.zone):
         return warning(f"a deploy would move the NAT, and drop the connections of {jobs}", fix)
     if plan and _gets_new_hosts(project, plan, fleet):

@@ -31,7 +31,6 @@ _FLEET_CHECKS: dict[str, Callable[[Aws, Needs], Finding | None]] = {
     "image": deployment.check_image,
 }
 _FIRST_DEPLOY_CHECKS = {
-    "build quota": account.check_builds,
     "VPC quota": account.check_vpcs,
     "address quota": account.check_addresses,
 }
@@ -81,7 +80,11 @@ def examine(aws: Aws, target: Target, only_fleet: str | None) -> Iterator[Result
     cluster, found = _find_cluster(aws, target)
     bootstrap = partial(deployment.check_bootstrap, aws, caller["Account"], cluster is not None)
     yield from _attempt("bootstrap", bootstrap)
-    if cluster is None and (config := target.config):
+    if config := target.config:
+        yield from _attempt(
+            "build quota", partial(account.check_builds, aws, config, bool(cluster))
+        )
+    if config and not cluster:
         yield Result("Node.js", account.check_node())
         for name, of_account in _FIRST_DEPLOY_CHECKS.items():
             yield from _attempt(name, partial(of_account, aws, config))

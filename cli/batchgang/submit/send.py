@@ -26,7 +26,8 @@ from batchgang.notices import Notices
 from batchgang.submit.claims import SharedFolder
 from batchgang.submit.plan import Plan
 from batchgang.submit.upload import upload_folder
-from batchgang.watch.jobs.receipts import store_receipt
+from batchgang.watch.jobs.find import SHARED_JOB
+from batchgang.watch.jobs.receipts import note_as_latest, store_receipt
 from batchgang_runtime.model.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -71,6 +72,8 @@ def send_job(aws: Aws, plan: Plan, notices: Notices) -> str:
 def _leave_receipt(aws: Aws, plan: Plan, job_id: str, notices: Notices) -> None:
     try:
         store_receipt(aws, plan.place.bucket, job_id, plan.receipt)
+        if not plan.receipt.name.startswith(SHARED_JOB):
+            note_as_latest(aws, plan.place.bucket, job_id, plan.receipt)
     except BOTO_ERRORS as error:
         notices.warn(
             f"once Batch forgets job {job_id}, only {plan.place.url} will lead to its files: "

@@ -67,10 +67,11 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
         (("--yes", "--out", "no/such.json"), "cannot write no/such.json"),
     ],
 )
-def test_nothing_is_spent_without_consent_or_on_bad_input(aws, batchgang, words, said):
+def test_nothing_is_spent_without_consent_or_on_bad_input(aws, batchgang, caplog, words, said):
     done = batchgang(*ACCEPT, *words)
     assert done.returncode == 78 and re.search(said, done.stderr, re.DOTALL), done.stderr
     assert not aws.jobs() and not aws.calls("s3:*") and not list(aws.folder.iterdir())
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(("typed", "jobs"), [("", 0), ("y", 1)])

@@ -6,10 +6,11 @@ import os
 import boto3
 import pytest
 from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
 from botocore.stub import Stubber
 
 from batchgang.aws.cluster import find_target, open_cluster, read_cluster
-from batchgang.aws.errors import explain
+from batchgang.aws.errors import BOTO_ERRORS, explain, is_transient
 from batchgang.aws.identity import name_in_arn
 from batchgang.aws.pricing import on_demand_price
 from batchgang.aws.session import Aws
@@ -115,6 +116,8 @@ def test_a_denial_keeps_its_reason_and_a_dead_network_names_the_host():
     assert explain(denied).startswith(
         "AWS denied batch:SubmitJob with an explicit deny in a service control policy: "
     )
+    page = ResponseParserError("Unable to parse response: <html>")
+    assert "proxy" in explain(page) and is_transient(page) and isinstance(page, BOTO_ERRORS)
     unreachable = boto.EndpointConnectionError(endpoint_url="https://batch.test/v1/x?signed")
     assert explain(unreachable).startswith("no answer from AWS at batch.test: ")
 

@@ -103,6 +103,10 @@ def test_it_works_before_the_deploy(aws, undeployed):
 def test_a_first_deploy_needs_node_and_room_in_three_quotas(aws, undeployed, monkeypatch):
     aws.set_quota("L-4DDC4A99", None)
     assert amiss(undeployed()) == {"cluster": "warning", "build quota": "unknown"}
+    aws.set_quota("L-4DDC4A99", 1)
+    assert "build quota" not in amiss(undeployed())
+    both = undeployed('[fleets.cpu]\ninstance_type = "c6i.large"\nmax_nodes = 1')
+    assert amiss(both)["build quota"] == "warning"
     aws.set_quota("L-4DDC4A99", 0)
     aws.set_quota("L-F678F1CE", 1)
     aws.set_quota("L-0263D0A3", 1)

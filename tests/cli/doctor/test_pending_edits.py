@@ -75,6 +75,7 @@ def test_an_edit_of_the_cluster(edit, was, words):
 
 
 def test_an_upgrade_brings_new_hosts_but_not_to_a_capacity_block():
-    assert said(project({}), first_release({})).startswith("warning")
-    assert said(project(BLOCK), first_release(BLOCK)) == "nothing"
+    assert "5 days" in said(project({}), first_release({}))
+    unseen = said(project(BLOCK | {"keep_warm_minutes": 20}), first_release(BLOCK))
+    assert unseen.startswith("unknown") and "5 days" not in unseen
     assert said(project(BLOCK | {"host_setup": 2}), first_release(BLOCK)).startswith("problem")

@@ -113,8 +113,8 @@ def test_an_image_gets_a_definition_of_its_own_once(aws, submit):
 
 def test_a_mistyped_cluster_is_named_whatever_the_caller_may_read(aws, iam, submit):
     done = submit("--cluster", "other")
-    assert done.returncode == 78 and "cluster other in us-east-1" in done.stderr
-    assert "Check --cluster" in done.stderr and iam.denials()
+    assert done.returncode == 78 and "this is other in us-east-1" in done.stderr
+    assert "correct --cluster" in done.stderr and iam.denials()
     iam.act_as("administrator")
     assert "no cluster other is deployed in us-east-1" in submit("--cluster", "other").stderr
 

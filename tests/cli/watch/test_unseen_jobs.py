@@ -1,13 +1,14 @@
 """Whose a job is, and jobs that Batch does not show: not yet, not now, or no longer."""
 
 import json
+import uuid
 from datetime import timedelta
 
 import pytest
 
 from batchgang.aws.identity import USER_TAG
 from batchgang.client import Client
-from batchgang.watch.jobs import fetch
+from batchgang.watch.jobs import fetch, receipts
 from batchgang.watch.jobs.receipts import number_attempts
 from batchgang.watch.jobs.record import NodeRun
 from batchgang_infra.names import CLUSTER_TAG
@@ -29,9 +30,15 @@ def detach(batchgang, *words):
     return done.stdout.strip()
 
 
+def sign_in_to_a_role(aws):
+    role = f"Research-{uuid.uuid4().hex}"
+    aws.sign_in(role, "botocore-session-1766650000")
+    return f"assumed-role/{role}"
+
+
 def test_two_people_in_one_role_do_not_cancel_each_other(aws, batchgang, monkeypatch):
     aws.plan(simulated=True, hold="RUNNABLE")
-    aws.sign_in("Research", "botocore-session-1766650000")
+    sign_in_to_a_role(aws)
     jobs = {}
     for login in ("first", "second"):
         monkeypatch.setenv("LOGNAME", login)
@@ -48,8 +55,10 @@ def test_two_people_in_one_role_do_not_cancel_each_other(aws, batchgang, monkeyp
 
 def test_a_job_tagged_with_only_the_role_is_read_but_cancelled_only_by_id(aws, batchgang):
     aws.plan(simulated=True, hold="RUNNABLE")
-    aws.sign_in("Research", "botocore-session-1766650000")
-    tags = {USER_TAG: "assumed-role/Research", CLUSTER_TAG: aws.cluster["name"]}
+    tags = {USER_TAG: sign_in_to_a_role(aws), CLUSTER_TAG: aws.cluster["name"]}
+    own = detach(batchgang, "--name", "old")
+    batchgang("cancel", own)
+    aws.wait(own)
     job = aws.submit(["true"], jobName="old", tags=tags)
     assert job in batchgang("status").stdout
     for words in ((), ("old",)):
@@ -72,6 +81,35 @@ def test_a_new_job_is_waited_for_by_submit_and_by_the_next_command(aws, batchgan
     assert done.returncode == 0, done.stderr
     assert f"files: s3://{aws.cluster['bucket']}/jobs/" in done.stderr
     assert batchgang("status", detach(batchgang)).returncode == 0
+
+
+def test_the_job_before_never_passes_for_one_that_batch_does_not_show_yet(aws, batchgang):
+    aws.plan(simulated=True, exit_codes=[0])
+    aws.wait(detach(batchgang, "--name", "ci"))
+    aws.plan(simulated=True, exit_codes=[3], unseen_s=2)
+    for words in ((), ("ci",)):
+        job = detach(batchgang, "--name", "ci")
+        assert job in batchgang("status", *words).stdout
+        aws.wait(job)
+    aws.plan(simulated=True)
+    running = detach(batchgang)
+    aws.plan(simulated=True, unseen_s=2)
+    detach(batchgang)
+    assert "several unfinished jobs" in batchgang("cancel").stderr
+    assert aws.describe(running)["status"] == "RUNNING"
+
+
+def test_an_old_job_that_one_answer_leaves_out_has_not_ended(aws, batchgang, monkeypatch):
+    aws.plan(simulated=True)
+    job = detach(batchgang)
+    aws.wait(job, "RUNNING")
+    monkeypatch.setattr(receipts, "_BATCH_REMEMBERS_MS", -1)
+    monkeypatch.setattr(receipts, "_NEW_MS", -1)
+    monkeypatch.setattr(fetch, "_KNOWN_JOB_S", 0)
+    aws.reply("batch:DescribeJobs", {"jobs": []})
+    for words in ((job,), ()):
+        done = batchgang("cancel", *words)
+        assert (done.returncode, "may still run and bill" in done.stderr) == (78, True)
 
 
 def test_a_job_that_never_shows_is_said_to_bill(aws, batchgang, monkeypatch):
@@ -116,6 +154,7 @@ def test_a_forgotten_job_without_a_report_did_not_succeed(aws, batchgang):
     aws.forget(job)
     facts = json.loads(batchgang("status", job, "--json").stdout)
     assert (facts["status"], facts["exit_code"], facts["forgotten"]) == ("FAILED", 1, True)
+    assert aws.cluster["log_group"] in batchgang("logs", job).stderr
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def describe(aws: Aws, ids: Iterable[str]) -> Iterator[Record]:
 
 def load_job(aws: Aws, job_id: str, before: Job | None = None, limit_s: float = math.inf) -> Job:
     """With its nodes. `before` saves describing them again while they all just keep running."""
-    record = _await_record(aws, job_id, limit_s)
+    record = await_record(aws, job_id, limit_s)
     job = read_job(record)
     if not job.has_ended:
         aws.known_jobs.add(job_id)
@@ -54,7 +54,7 @@ def load_job(aws: Aws, job_id: str, before: Job | None = None, limit_s: float = 
     return read_job(record, describe(aws, (f"{job_id}#{node}" for node in range(job.nodes))))
 
 
-def _await_record(aws: Aws, job_id: str, limit_s: float) -> Record:
+def await_record(aws: Aws, job_id: str, limit_s: float = math.inf) -> Record:
     is_known, began = job_id in aws.known_jobs, time.monotonic()
     limit_s = min(limit_s, _KNOWN_JOB_S if is_known else _UNKNOWN_JOB_S)
     while not (record := next(describe(aws, [job_id]), None)):
@@ -88,11 +88,12 @@ def newest_first(aws: Aws, queues: Iterable[str], name: str | None = None) -> It
     return heapq.merge(*lists, key=_age)
 
 
-def with_the_unlisted(aws: Aws, queues: Sequence[str], name: str | None = None) -> Iterator[Record]:
-    """As `newest_first`, whose filter may lag behind a submit. Lists by status do not use it."""
-    active = {
-        each["jobId"]: each for each in unfinished(aws, queues) if name in (None, each["jobName"])
-    }
+def with_the_unlisted(
+    aws: Aws, queues: Sequence[str], sure: Iterable[Record], name: str | None = None
+) -> Iterator[Record]:
+    """As `newest_first`, whose filter may lag behind a submit. `sure` are known from elsewhere."""
+    found = (*sure, *unfinished(aws, queues))  # lists by status use no filter
+    active = {each["jobId"]: each for each in found if name in (None, each["jobName"])}
     others = (each for each in newest_first(aws, queues, name) if each["jobId"] not in active)
     return heapq.merge(sorted(active.values(), key=_age), others, key=_age)
 

@@ -2,21 +2,29 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from batchgang.aws.cluster import Cluster, FleetInfo
 from batchgang.aws.identity import Caller, caller
+from batchgang.aws.limits import IDS_PER_CALL
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.fetch import (
     JobNotFoundError,
+    await_record,
     describe,
     load_job,
     newest_first,
     unfinished,
     with_the_unlisted,
 )
-from batchgang.watch.jobs.receipts import forgotten_job, ids_with_a_receipt, read_receipt
-from batchgang.watch.jobs.record import Job, Record, read_job
+from batchgang.watch.jobs.receipts import (
+    forgotten_job,
+    ids_with_a_receipt,
+    just_submitted,
+    read_receipt,
+)
+from batchgang.watch.jobs.record import ENDED, Job, Record, read_job
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
 
@@ -41,9 +49,10 @@ def find_job(aws: Aws, cluster: Cluster, wanted: str | None, *, to_cancel: bool 
     if wanted is None:
         return _listed(aws, _latest(aws, cluster, queues, to_cancel))
     if _NAME.fullmatch(wanted):
-        named = (job for job in with_the_unlisted(aws, queues, wanted) if job["jobName"] == wanted)
-        if jobs := list(jobs_of(aws, named)):
-            return _listed(aws, choose_by_name(jobs, caller(aws), to_cancel))
+        user = caller(aws)
+        listed = with_the_unlisted(aws, queues, _own_newest(aws, cluster, user, wanted), wanted)
+        if jobs := list(jobs_of(aws, (each for each in listed if each["jobName"] == wanted))):
+            return _listed(aws, choose_by_name(jobs, user, to_cancel))
     if _ID_START.fullmatch(wanted):
         matches = (each for each in newest_first(aws, queues) if each["jobId"].startswith(wanted))
         jobs = list(jobs_of(aws, islice(matches, _MOST_LISTED)))
@@ -68,6 +77,9 @@ def choose_by_name(newest_first: list[Job], user: Caller, to_cancel: bool) -> Jo
     if not allowed:
         raise ConfigError(f"no job named {name} is surely yours", _choices(newest_first))
     active = [job for job in allowed if not job.has_ended]
+    doubtful = [job for job in newest_first if user.may_own(job.user) and not job.has_ended]
+    if doubtful and not active:
+        raise ConfigError(f"no unfinished job named {name} is surely yours", _choices(doubtful))
     if len(active) > 1:
         raise ConfigError(f"several unfinished jobs are named {name}", _choices(active))
     return (active or allowed)[0]
@@ -75,7 +87,19 @@ def choose_by_name(newest_first: list[Job], user: Caller, to_cancel: bool) -> Jo
 
 def jobs_of(aws: Aws, summaries: Iterable[Record]) -> Iterator[Job]:
     """Without their nodes. A summary alone does not say whose job it is."""
-    return map(read_job, describe(aws, (each["jobId"] for each in summaries)))
+    remaining = iter(summaries)
+    while chunk := list(islice(remaining, IDS_PER_CALL)):
+        found = {each["jobId"]: each for each in describe(aws, (job["jobId"] for job in chunk))}
+        for summary in chunk:
+            if (job_id := summary["jobId"]) in found:
+                yield read_job(found[job_id])
+                continue
+            if summary["status"] not in ENDED:
+                aws.known_jobs.add(job_id)
+                yield load_job(aws, job_id)
+                continue
+            with suppress(JobNotFoundError):  # Batch may just have forgotten it
+                yield load_job(aws, job_id)
 
 
 def fleet_of(cluster: Cluster, job: Job) -> FleetInfo | None:
@@ -88,7 +112,9 @@ def _by_id(aws: Aws, cluster: Cluster, job_id: str) -> Job:
     except JobNotFoundError:
         if job_id in aws.known_jobs or not (receipt := read_receipt(aws, cluster, job_id)):
             raise
-    if receipt.may_be_forgotten:
+    queues = [fleet.queue for fleet in cluster.fleets.values() if fleet.queue == receipt.queue]
+    # Batch counts its days from a job's end, and a job may run for weeks.
+    if receipt.may_be_forgotten and all(job["jobId"] != job_id for job in unfinished(aws, queues)):
         return forgotten_job(aws, cluster, job_id, receipt)
     aws.known_jobs.add(job_id)
     return load_job(aws, job_id)
@@ -99,6 +125,18 @@ def _listed(aws: Aws, job: Job) -> Job:
     return load_job(aws, job.id)
 
 
+def _own_newest(aws: Aws, cluster: Cluster, user: Caller, name: str | None = None) -> list[Record]:
+    """Waits for a job that the caller has just submitted, or the one before would pass for it."""
+    if not (found := just_submitted(aws, cluster, user.name)):
+        return []
+    job_id, receipt = found
+    queues = [fleet.queue for fleet in cluster.fleets.values()]  # clusters may share a bucket
+    if receipt.queue not in queues or name not in (None, receipt.name):
+        return []
+    aws.known_jobs.add(job_id)
+    return [await_record(aws, job_id)]
+
+
 def _latest(aws: Aws, cluster: Cluster, queues: list[str], to_cancel: bool) -> Job:
     user = caller(aws)
 
@@ -106,7 +144,8 @@ def _latest(aws: Aws, cluster: Cluster, queues: list[str], to_cancel: bool) -> J
         submitted = (each for each in summaries if not each["jobName"].startswith(SHARED_JOB))
         return (job for job in jobs_of(aws, submitted) if user.may_own(job.user))
 
-    if not (latest := next(own(with_the_unlisted(aws, queues)), None)):
+    listed = with_the_unlisted(aws, queues, _own_newest(aws, cluster, user))
+    if not (latest := next(own(listed), None)):
         raise JobNotFoundError(
             f"you ({user.name}) have no job in cluster {cluster.name}", f"Name one: {_SEE_LS}"
         )

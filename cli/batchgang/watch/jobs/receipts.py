@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+from urllib.parse import quote
 
 from botocore.exceptions import ClientError
 
@@ -17,6 +18,8 @@ from batchgang_infra.names import JOBS_PREFIX
 from batchgang_runtime.model.job_file import JobPlace
 
 _PREFIX = f"{JOBS_PREFIX}by-id/"
+_LATEST_PREFIX = f"{JOBS_PREFIX}latest/"
+_NEW_MS = 10 * 60_000
 _BATCH_REMEMBERS_MS = 7 * 24 * 3_600_000
 
 
@@ -38,6 +41,23 @@ class Receipt:
 def store_receipt(aws: Aws, bucket: str, job_id: str, receipt: Receipt) -> None:
     facts = {name: value for name, value in asdict(receipt).items() if name != "created_ms"}
     aws.s3.put_object(Bucket=bucket, Key=_PREFIX + job_id, Body=json.dumps(facts).encode())
+
+
+def note_as_latest(aws: Aws, bucket: str, job_id: str, receipt: Receipt) -> None:
+    aws.s3.put_object(
+        Bucket=bucket, Key=_LATEST_PREFIX + quote(receipt.user, ""), Body=job_id.encode()
+    )
+
+
+def just_submitted(aws: Aws, cluster: Cluster, user: str) -> tuple[str, Receipt] | None:
+    """The user's latest job, if it is so new that Batch may not list it."""
+    with suppress(ClientError, ValueError):
+        stored = aws.s3.get_object(Bucket=cluster.bucket, Key=_LATEST_PREFIX + quote(user, ""))
+        job_id = stored["Body"].read().decode()
+        is_new = now_ms() - _time_ms(stored) < _NEW_MS
+        if is_new and (receipt := read_receipt(aws, cluster, job_id)):
+            return job_id, receipt
+    return None
 
 
 def ids_with_a_receipt(aws: Aws, cluster: Cluster, start: str) -> list[str]:
@@ -65,6 +85,7 @@ def forgotten_job(aws: Aws, cluster: Cluster, job_id: str, receipt: Receipt) -> 
         receipt.created_ms,
         receipt.nodes,
         user=receipt.user,
+        most_attempts=max((run.attempt for run in runs), default=1),
         log_group=cluster.log_group,
         place=place,
         attempts=tuple(run for run in runs if run.node == 0),

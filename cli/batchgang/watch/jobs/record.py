@@ -14,6 +14,7 @@ Record = Mapping[str, Any]
 
 QUEUED = ("SUBMITTED", "PENDING", "RUNNABLE")
 PLACED = ("STARTING", "RUNNING")
+ENDED = ("SUCCEEDED", "FAILED")
 TIMED_OUT = "attempt duration exceeded timeout"
 HOST_LOST = "Host EC2"
 OUT_OF_MEMORY = "OutOfMemory"
@@ -78,7 +79,7 @@ class Job:
 
     @property
     def has_ended(self) -> bool:
-        return self.status in ("SUCCEEDED", "FAILED")
+        return self.status in ENDED
 
     @property
     def attempt(self) -> int:

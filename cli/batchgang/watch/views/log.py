@@ -7,6 +7,7 @@ from batchgang.watch.logs.events import Selection, job_events
 from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.logs.printer import LogPrinter, Style
 from batchgang.watch.terminal import Terminal
+from batchgang.watch.views.facts import iso_time
 
 
 def show_log(aws: Aws, job: Job, selection: Selection, style: Style) -> None:
@@ -24,7 +25,12 @@ def show_log(aws: Aws, job: Job, selection: Selection, style: Style) -> None:
                 printer.flush()
     finally:
         printer.flush()
-    if not printer.lines:
+    if job.is_forgotten and not any(run.has_log for run in job.runs):
+        terminal.say(
+            "Batch has forgotten this job, and no node left the name of its log. If any started, "
+            f"look in CloudWatch's log group {job.log_group}, after {iso_time(job.created_ms)}"
+        )
+    elif not printer.lines:
         of_rank = "" if selection.rank is None else f" of rank {selection.rank}"
         terminal.say(
             f"no lines{of_rank}{'' if job.has_ended else ' yet'}: the job is {job.status}; "
