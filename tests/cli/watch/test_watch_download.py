@@ -10,14 +10,19 @@ from batchgang.watch.outputs.plan import plan_download
 from batchgang.watch.outputs.transfer import Result, Transfer, stored_under
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.output_keys import key_of
+from batchgang_runtime.model.verdict import Outcome, Verdict
 from support.in_process import command_in
-from support.watched_jobs import submit_with_place
+from support.watched_jobs import store_report, submit_with_place
 
 
 def ended_job(aws, *exit_codes):
     aws.plan(simulated=True, exit_codes=list(exit_codes))
     job, place = submit_with_place(aws)
     aws.wait(job)
+    # Without its report, only the time would tell whose folder is whose, and tests store late.
+    for attempt, code in enumerate(exit_codes, 1):
+        outcome = Outcome.FAILED if code else Outcome.SUCCEEDED
+        store_report(aws, place, Verdict(outcome, code, f"exit code {code}"), attempt)
     return job, place
 
 
@@ -51,9 +56,12 @@ def test_the_last_attempts_outputs_become_one_folder(aws):
     }
     assert "log.node-1.txt" in done.stderr
 
-    fetched = aws.calls("s3:GetObject")
+    def outputs_fetched():
+        return sum(place.outputs_prefix(2) in get["path"] for get in aws.requests("s3:GetObject"))
+
+    fetched = outputs_fetched()
     assert "6 already there" in aws.run("download").stdout
-    assert aws.calls("s3:GetObject") == fetched
+    assert outputs_fetched() == fetched >= 6
 
     assert aws.run("download", place.url, "--attempt", "1", "--to", "first").returncode == 0
     assert tree(aws.folder / "first") == {"old.txt": b"old"}
