@@ -11,7 +11,7 @@ from pathlib import Path
 from support.gang import Gang
 
 NCCL, GLOO = "nccl", "gloo"
-_RUNTIME = Path(__file__).parents[2] / "runtime"
+_RUNTIME = Path(__file__).resolve().parents[2] / "runtime"  # pytest.ini imports this through ".."
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 # Each rank of the check passes for a host, and opens the one GPU whatever its local rank.
