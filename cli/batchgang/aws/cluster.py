@@ -73,6 +73,10 @@ class Cluster:
     given: Sequence[str] = field(default=(), hash=False)  # the fields that the config named
     nat_zone: str | None = None
 
+    @property
+    def queues(self) -> list[str]:
+        return [fleet.queue for fleet in self.fleets.values()]
+
     def fleet(self, name: str | None) -> FleetInfo:
         """A cluster's only fleet needs no name."""
         if name is None and len(self.fleets) == 1:

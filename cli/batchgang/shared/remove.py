@@ -63,7 +63,7 @@ def checkpoint_folders(
 
 def _folders_in_use(job: SharedJob, paths: list[str]) -> dict[str, str]:
     """Returns the unfinished job of each. Raises ConfigError if one of the paths touches one."""
-    queues = [fleet.queue for fleet in job.cluster.fleets.values()]
+    queues = job.cluster.queues
     ids = (
         e["jobId"] for e in unfinished(job.aws, queues) if not e["jobName"].startswith(SHARED_JOB)
     )

@@ -124,7 +124,7 @@ class SharedFolder:
             raise
 
     def _user(self, aws: Aws) -> Job | None:
-        queues = [fleet.queue for fleet in self.cluster.fleets.values()]
+        queues = self.cluster.queues
         jobs = [job for job in jobs_of(aws, unfinished(aws, queues)) if not job.has_ended]
         with ThreadPoolExecutor(_READERS) as pool:
             folders = list(pool.map(partial(_folder_of, aws), jobs))

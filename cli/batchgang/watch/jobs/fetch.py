@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from batchgang.aws.limits import IDS_PER_CALL
 from batchgang.aws.session import Aws
@@ -17,6 +17,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 
+_T = TypeVar("_T")
 _UNREADABLE = (ValueError, KeyError, TypeError)
 _WORDS = ("summary", "evidence", "advice")
 # Batch does not promise to show a job at once, or in every answer.
@@ -33,10 +34,19 @@ class JobNotShownError(JobNotFoundError):
 
 def describe(aws: Aws, ids: Iterable[str]) -> Iterator[Record]:
     """In the order of `ids`, which is read only as far as needed. Unknown ids are left out."""
-    remaining = iter(ids)
-    while chunk := list(islice(remaining, IDS_PER_CALL)):
-        found = {each["jobId"]: each for each in aws.batch.describe_jobs(jobs=chunk)["jobs"]}
+    for chunk in per_call(ids):
+        found = describe_chunk(aws, chunk)
         yield from (found[job_id] for job_id in chunk if job_id in found)
+
+
+def per_call(jobs: Iterable[_T]) -> Iterator[list[_T]]:
+    remaining = iter(jobs)
+    while chunk := list(islice(remaining, IDS_PER_CALL)):
+        yield chunk
+
+
+def describe_chunk(aws: Aws, ids: list[str]) -> dict[str, Record]:
+    return {each["jobId"]: each for each in aws.batch.describe_jobs(jobs=ids)["jobs"]}
 
 
 def load_job(aws: Aws, job_id: str, before: Job | None = None, limit_s: float = math.inf) -> Job:

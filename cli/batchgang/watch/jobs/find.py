@@ -7,14 +7,14 @@ from itertools import islice
 
 from batchgang.aws.cluster import Cluster, FleetInfo
 from batchgang.aws.identity import Caller, caller
-from batchgang.aws.limits import IDS_PER_CALL
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.fetch import (
     JobNotFoundError,
     await_record,
-    describe,
+    describe_chunk,
     load_job,
     newest_first,
+    per_call,
     unfinished,
     with_the_unlisted,
 )
@@ -45,21 +45,21 @@ def find_job(aws: Aws, cluster: Cluster, wanted: str | None, *, to_cancel: bool 
     """
     if wanted is not None and _ID.fullmatch(wanted):
         return _by_id(aws, cluster, wanted)
-    queues = [fleet.queue for fleet in cluster.fleets.values()]
+    queues = cluster.queues
     if wanted is None:
-        return _listed(aws, _latest(aws, cluster, queues, to_cancel))
+        return _load_known(aws, _latest(aws, cluster, to_cancel).id)
     if _NAME.fullmatch(wanted):
         user = caller(aws)
         listed = with_the_unlisted(aws, queues, _own_newest(aws, cluster, user, wanted), wanted)
         if jobs := list(jobs_of(aws, (each for each in listed if each["jobName"] == wanted))):
-            return _listed(aws, choose_by_name(jobs, user, to_cancel))
+            return _load_known(aws, choose_by_name(jobs, user, to_cancel).id)
     if _ID_START.fullmatch(wanted):
         matches = (each for each in newest_first(aws, queues) if each["jobId"].startswith(wanted))
         jobs = list(jobs_of(aws, islice(matches, _MOST_LISTED)))
         if len(jobs) > 1:
             raise ConfigError(f"several jobs' ids start with {wanted}", _choices(jobs))
         if jobs:
-            return _listed(aws, jobs[0])
+            return _load_known(aws, jobs[0].id)
         if len(ids := ids_with_a_receipt(aws, cluster, wanted)) > 1:
             raise ConfigError(f"several jobs' ids start with {wanted}", "\n  ".join([_WHICH, *ids]))
         if ids:
@@ -87,19 +87,16 @@ def choose_by_name(newest_first: list[Job], user: Caller, to_cancel: bool) -> Jo
 
 def jobs_of(aws: Aws, summaries: Iterable[Record]) -> Iterator[Job]:
     """Without their nodes. A summary alone does not say whose job it is."""
-    remaining = iter(summaries)
-    while chunk := list(islice(remaining, IDS_PER_CALL)):
-        found = {each["jobId"]: each for each in describe(aws, (job["jobId"] for job in chunk))}
+    for chunk in per_call(summaries):
+        found = describe_chunk(aws, [job["jobId"] for job in chunk])
         for summary in chunk:
             if (job_id := summary["jobId"]) in found:
                 yield read_job(found[job_id])
-                continue
-            if summary["status"] not in ENDED:
-                aws.known_jobs.add(job_id)
-                yield load_job(aws, job_id)
-                continue
-            with suppress(JobNotFoundError):  # Batch may just have forgotten it
-                yield load_job(aws, job_id)
+            elif summary["status"] not in ENDED:
+                yield _load_known(aws, job_id)
+            else:
+                with suppress(JobNotFoundError):  # Batch may just have forgotten it
+                    yield load_job(aws, job_id)
 
 
 def fleet_of(cluster: Cluster, job: Job) -> FleetInfo | None:
@@ -112,17 +109,16 @@ def _by_id(aws: Aws, cluster: Cluster, job_id: str) -> Job:
     except JobNotFoundError:
         if job_id in aws.known_jobs or not (receipt := read_receipt(aws, cluster, job_id)):
             raise
-    queues = [fleet.queue for fleet in cluster.fleets.values() if fleet.queue == receipt.queue]
+    queues = [queue for queue in cluster.queues if queue == receipt.queue]
     # Batch counts its days from a job's end, and a job may run for weeks.
     if receipt.may_be_forgotten and all(job["jobId"] != job_id for job in unfinished(aws, queues)):
         return forgotten_job(aws, cluster, job_id, receipt)
+    return _load_known(aws, job_id)
+
+
+def _load_known(aws: Aws, job_id: str) -> Job:
     aws.known_jobs.add(job_id)
     return load_job(aws, job_id)
-
-
-def _listed(aws: Aws, job: Job) -> Job:
-    aws.known_jobs.add(job.id)
-    return load_job(aws, job.id)
 
 
 def _own_newest(aws: Aws, cluster: Cluster, user: Caller, name: str | None = None) -> list[Record]:
@@ -130,15 +126,15 @@ def _own_newest(aws: Aws, cluster: Cluster, user: Caller, name: str | None = Non
     if not (found := just_submitted(aws, cluster, user.name)):
         return []
     job_id, receipt = found
-    queues = [fleet.queue for fleet in cluster.fleets.values()]  # clusters may share a bucket
-    if receipt.queue not in queues or name not in (None, receipt.name):
+    # Clusters may share a bucket.
+    if receipt.queue not in cluster.queues or name not in (None, receipt.name):
         return []
     aws.known_jobs.add(job_id)
     return [await_record(aws, job_id)]
 
 
-def _latest(aws: Aws, cluster: Cluster, queues: list[str], to_cancel: bool) -> Job:
-    user = caller(aws)
+def _latest(aws: Aws, cluster: Cluster, to_cancel: bool) -> Job:
+    user, queues = caller(aws), cluster.queues
 
     def own(summaries: Iterable[Record]) -> Iterator[Job]:
         submitted = (each for each in summaries if not each["jobName"].startswith(SHARED_JOB))

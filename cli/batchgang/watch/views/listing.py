@@ -24,7 +24,7 @@ def list_jobs(
     aws: Aws, cluster: Cluster, *, fleet: str | None, mine: bool, ended: int
 ) -> list[Job]:
     """Newest first: every unfinished job, as those cost money, and the latest `ended` others."""
-    queues = [each.queue for each in ([cluster.fleet(fleet)] if fleet else cluster.fleets.values())]
+    queues = [cluster.fleet(fleet).queue] if fleet else cluster.queues
     is_wanted = caller(aws).may_own if mine else lambda _: True
     # In this order, so that a job that ends in between is in one list or the other.
     active = list(jobs_of(aws, unfinished(aws, queues)))
