@@ -1,21 +1,15 @@
 """`make test-gpu` is run with a GPU machine's own Python, in which batchgang is not installed."""
 
 import subprocess
-import sysconfig
-import venv
 
 import pytest
 
-from support.packaging import ROOT
+from support.packaging import ROOT, borrowing_python
 
 
 @pytest.mark.slow
 def test_the_gpu_suite_runs_where_batchgang_is_not_installed(tmp_path):
-    venv.create(tmp_path / "env")
-    python = tmp_path / "env/bin/python"
-    # It borrows torch. The .pth files of a borrowed folder, which install batchgang, are not read.
-    [packages] = tmp_path.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = borrowing_python(tmp_path)
     assert subprocess.run([python, "-c", "import batchgang_runtime"], timeout=60).returncode
 
     settings = ["BACKEND=gloo", f"PYTHON={python}", f"LOGS={tmp_path}/logs"]

@@ -39,8 +39,8 @@ def git_url(folder):
     return f"git+{source.as_uri()}"
 
 
-def install(folder, requirement, *, without=()):
-    """A new environment that borrows this one's libraries, but not its batchgang."""
+def borrowing_python(folder, *, without=()):
+    """The Python of a new environment that borrows this one's libraries, but not its batchgang."""
     borrowed = folder / "borrowed"
     borrowed.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
@@ -48,6 +48,11 @@ def install(folder, requirement, *, without=()):
             (borrowed / entry.name).symlink_to(entry)
     run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
     (next(folder.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(str(borrowed))
+    return folder / "venv/bin/python"
+
+
+def install(folder, requirement, *, without=()):
+    python = borrowing_python(folder, without=without)
     flags = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
-    run(folder / "venv/bin/python", "-m", "pip", "install", *flags, requirement)
+    run(python, "-m", "pip", "install", *flags, requirement)
     return folder / "venv/bin/batchgang"
