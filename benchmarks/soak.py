@@ -1,38 +1,54 @@
-"""Seeded random jobs with faults: no false success, wrong culprit, endless wait or leftover."""
+"""Seeded random jobs: no false success, wrong culprit, wrong stop, endless wait or leftover."""
 
 import argparse
 import sys
 import tempfile
+import traceback
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from results import judge, machine
 from support.gang import Gang
+from support.in_memory.soak import play_and_judge
 from support.soak import draw, play
 
 
-def outcome_of(seed: int) -> str:
+def with_real_processes(seed: int) -> str:
+    with tempfile.TemporaryDirectory() as folder, Gang(Path(folder)) as gang:
+        return str(play(draw(seed), gang))
+
+
+def outcome_of(run: Callable[[int], str], seed: int) -> str:
     try:
-        with tempfile.TemporaryDirectory() as folder, Gang(Path(folder)) as gang:
-            play(draw(seed), gang)
-            return str(gang.report["outcome"])
-    except (AssertionError, OSError) as error:
-        print(f"seed {seed}: {error}", flush=True)
+        return run(seed)
+    except (AssertionError, OSError):
+        print(f"seed {seed}: {traceback.format_exc(limit=-1)}", flush=True)
         return "WRONG"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--in-memory", type=int, default=10_000, metavar="JOBS")
+    parser.add_argument("--jobs", type=int, default=300, help="with real processes")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=3)
     arguments = parser.parse_args()
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.jobs)
-    with ThreadPoolExecutor(arguments.at_once) as pool:
-        outcomes = Counter(pool.map(outcome_of, seeds))
-    print(f"{', '.join(f'{count} {name}' for name, count in outcomes.most_common())}; {machine()}")
-    return judge({f"all {arguments.jobs} verdicts are right": "WRONG" not in outcomes})
+    print(machine(), flush=True)
+    targets = {}
+    for how, run, jobs in (
+        ("in memory", play_and_judge, arguments.in_memory),
+        ("with real processes", with_real_processes, arguments.jobs),
+    ):
+        seeds = range(arguments.first_seed, arguments.first_seed + jobs)
+        with ProcessPoolExecutor(arguments.at_once) as pool:
+            outcomes = Counter(pool.map(partial(outcome_of, run), seeds))
+        if jobs:
+            print(f"{how}: {', '.join(f'{n} {name}' for name, n in outcomes.most_common())}")
+            targets[f"all {jobs} jobs {how} end rightly"] = "WRONG" not in outcomes
+    return judge(targets)
 
 
 if __name__ == "__main__":

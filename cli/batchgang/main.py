@@ -1,9 +1,11 @@
 """The `batchgang` command. Each command imports what it needs, so that --help is quick."""
 
+import contextlib
+import errno
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -132,9 +134,26 @@ app.add_typer(shared, name="shared")
 
 def main() -> None:
     try:
-        app(prog_name="batchgang")
+        try:
+            app(prog_name="batchgang")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()  # at exit, a full disk would get Python's own complaint
     except ConfigError as error:
         from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
 
-        typer.echo(error.full_text, err=True)
-        sys.exit(EXIT_MISCONFIGURED)
+        _fail(error.full_text, EXIT_MISCONFIGURED)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        what = error.filename or "the output"
+        _fail(f"cannot write {what}: {error.strerror}\nFree some space, or write elsewhere.", 1)
+
+
+def _fail(text: str, code: int) -> NoReturn:
+    from batchgang.watch.terminal import harmless
+
+    with contextlib.suppress(OSError):  # standard error may be on that disk too
+        typer.echo(harmless(text), err=True)
+    sys.exit(code)

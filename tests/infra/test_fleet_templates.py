@@ -172,7 +172,7 @@ def test_only_a_bad_node_a_lost_host_or_a_failed_start_is_retried():
         "EvaluateOnExit": [
             {"Action": "RETRY", "OnExitCode": "75"},
             {"Action": "RETRY", "OnStatusReason": "Host EC2*"},
-            {"Action": "RETRY", "OnReason": "CannotPullContainerError*"},
+            {"Action": "RETRY", "OnReason": "Cannot*"},
             {"Action": "RETRY", "OnReason": "DockerTimeoutError*"},
             {"Action": "EXIT", "OnReason": "*"},
         ],

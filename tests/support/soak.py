@@ -12,8 +12,12 @@ from dataclasses import dataclass
 from batchgang_runtime.model.layout import Layout
 from support.gang import NO_CHECK, exit_codes, script, wait_until
 
-RANK_FAULTS = {"raise": 1, "exit": 7, "SIGKILL": 137, "SIGSEGV": 139, "leave": 1}
+CRASHES = {"raise": 1, "raise and stay": 1, "exit": 7, "SIGKILL": 137, "SIGSEGV": 139, "leave": 1}
+AT_EXIT = ("exit handler", "thread", "destructor", "GIL")
+HEALTHY = ("slow", "slow exit")
+RANK_FAULTS = (*CRASHES, *AT_EXIT, *HEALTHY, "sleep", "sleep", "slow")
 NODE_FAULTS = ("killed", "terminated", "frozen", "missing")
+TIMEOUT_S = 4
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,12 @@ class Job:
     fault_delay_s: float
     starved: bool
     real_torch: bool
+    restarts: int
 
 
 def draw(seed):
     chance = random.Random(seed)
-    real_torch = seed % 10 == 9
+    real_torch = seed % 3 == 2
     nodes = chance.randint(2, 3 if real_torch else 6)
     layout = Layout.main_first(
         nodes, chance.randrange(nodes), 1 if real_torch else chance.randint(1, 3)
@@ -39,32 +44,40 @@ def draw(seed):
     }
     rank_faults, node_faults, step = {}, {}, chance.randrange(30)
     for _ in range(chance.choice([0, 1, 1, 1, 1, 2, 2])):
-        if chance.random() < 0.6:
-            kind = chance.choice(list(RANK_FAULTS))
-            when = step if kind == "leave" else chance.choice(["start", "end", step, step])
+        if chance.random() < 0.7:
+            kind, when = chance.choice(RANK_FAULTS), chance.choice(["start", "end", step, step])
+            if kind in (*AT_EXIT, "slow exit"):
+                when = "end"
+            elif kind == "leave" or (kind == "sleep" and when == "end"):
+                when = step
             rank_faults[chance.randrange(layout.world_size)] = (kind, when)
         else:
             node, kind = chance.randrange(nodes), chance.choice(NODE_FAULTS)
-            # With no main node there is no verdict to judge.
-            node_faults[node] = "terminated" if node == layout.main_node else kind
+            node_faults[node] = "frozen" if (node, kind) == (layout.main_node, "missing") else kind
     starved = chance.random() < 0.2
-    return Job(
-        layout, delays_s, rank_faults, node_faults, chance.uniform(0, 0.3), starved, real_torch
-    )
+    delay_s, restarts = chance.uniform(0, 0.3), chance.choice([0, 0, 1])
+    return Job(layout, delays_s, rank_faults, node_faults, delay_s, starved, real_torch, restarts)
 
 
 def right_verdicts(job):
     """Outcomes with their exit codes and whom they may name. Of two faults, either may win."""
-    allowed = {}
+    allowed, needs_a_restart = {}, False
     for rank, (kind, _) in job.rank_faults.items():
-        allowed.setdefault(("failed", RANK_FAULTS[kind]), set()).add(
-            (job.layout.node_of(rank), rank)
-        )
-    for node in job.node_faults:
-        if node == job.layout.main_node:
+        culprit = job.layout.node_of(rank), rank
+        if kind in AT_EXIT:
+            allowed.setdefault(("hung", 124), set()).add(culprit)
+        elif kind not in HEALTHY:
+            needs_a_restart = bool(job.restarts)
+            if not job.restarts or job.node_faults:
+                ending = ("hung", 124) if kind == "sleep" else ("failed", CRASHES[kind])
+                allowed.setdefault(ending, set()).add(culprit)
+    for node, kind in job.node_faults.items():
+        if (node, kind) == (job.layout.main_node, "terminated"):
             allowed["stopped", 143] = set()
         else:
             allowed.setdefault(("bad_node", 75), set()).add((node, None))
+    if needs_a_restart and not job.node_faults:
+        return {("succeeded", 0): set()}
     return allowed or {("succeeded", 0): set()}
 
 
@@ -81,13 +94,17 @@ def starvation(wanted):
 
 
 def play(job, gang):
-    """Fails on a wrong verdict or an unbounded wait; `gang` does on a leftover process."""
+    """Returns the outcome. Fails on a wrong verdict, an unbounded wait or a leftover process."""
     layout, kinds = job.layout, job.node_faults.values()
     steps = 10**9 if job.node_faults else 30
     command = script(
         "soak_rank.py", steps, json.dumps(job.rank_faults), *["torch"] * job.real_torch
     )
-    options = [*NO_CHECK, f"--procs={layout.procs}", "--grace=2"]
+    options = [*NO_CHECK, f"--procs={layout.procs}", "--grace=2", f"--restarts={job.restarts}"]
+    # No rank is seen to wait on a plain socket, so there a sleeper makes an idle gang.
+    options += [f"--hang-timeout={TIMEOUT_S}"] + [f"--idle-timeout={TIMEOUT_S}"] * (
+        not job.real_torch
+    )
     options += ["--join-timeout=10"] * ("missing" in kinds) + ["--node-timeout=5"] * (
         "frozen" in kinds
     )
@@ -102,20 +119,31 @@ def play(job, gang):
         main = runs[layout.main_node]
         for node in runs.keys() & job.node_faults.keys():
             _strike(job, runs[node], job.node_faults[node], main)
+        if job.node_faults.get(layout.main_node) == "frozen":
+            exit_codes([run for node, run in runs.items() if node not in job.node_faults])
+            time.sleep(6 if runs.keys() <= job.node_faults.keys() else 0)
+            main.signal(signal.SIGCONT)
         code = main.wait()
         for node in runs.keys() & job.node_faults.keys():
             runs[node].signal(signal.SIGCONT)
         codes = exit_codes(list(runs.values()))
     wait_until(lambda: not gang.processes(), "every process ending")
 
+    if code == -signal.SIGKILL:
+        assert 0 not in codes, f"{job}\n{main.output}"
+        return "without a main node"
     outcome, reported_code, culprits = gang.blame
     allowed, story = right_verdicts(job), f"{job}\n{main.output}"
     assert code == reported_code and (outcome, code) in allowed, story
     assert set(culprits) <= allowed[outcome, code], story
-    assert bool(culprits) == bool(allowed[outcome, code]), story
+    assert bool(culprits) == bool(allowed[outcome, code]) or gang.report["cause"] == "idle", story
+    if job.restarts and not job.node_faults:
+        is_cured = any(kind in (*CRASHES, "sleep") for kind, _ in job.rank_faults.values())
+        assert gang.report["restarts"] == is_cured, story
     if code == 0:
         assert set(codes) == {0}, story
         assert len(list(gang.folder.glob("finished-*"))) == layout.world_size, story
+    return outcome
 
 
 def _strike(job, run, kind, main):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, size
 from batchgang_runtime.model.report import Report
@@ -49,9 +50,10 @@ def show_comparison(before: Report, after: Report, as_json: bool) -> None:
         rows = [asdict(each) for each in found]
         print(json.dumps({"before": before.job_id, "after": after.job_id, "rows": rows}, indent=2))
         return
-    print(f"before: {describe(before)}\nafter:  {describe(after)}\n")
+    terminal = Terminal()
+    terminal.out(f"before: {describe(before)}\nafter:  {describe(after)}\n")
     for cells in [HEADINGS, *(each.cells for each in found)]:
-        print("{:<15}{:<16}{:>10}{:>15}{:>14}{:>8}".format(*cells))
+        terminal.out("{:<15}{:<16}{:>10}{:>15}{:>14}{:>8}".format(*cells))
 
 
 def _figures(report: Report) -> Iterator[tuple[tuple[str, str, int | None], float]]:

@@ -87,6 +87,7 @@ class SharedJob:
             fleet = cluster.fleet(self._fleet)
         program = files("batchgang.shared").joinpath("on_node.py").read_text(encoding="utf-8")
         options = {"check": "off", "procs": "1", "transfer_timeout": str(self._timeout_s)}
+        options["idle_timeout"] = "0"  # it may wait for the user's answer, and has its own limit
         spec = JobSpec(
             ["python", "-c", program, task, cluster.region],
             fleet=fleet.name,

@@ -30,6 +30,7 @@ def needed_features(spec: JobSpec, options: JobOptions) -> list[str]:
         "data": options.data,
         "setup": options.setup,
         "setup_timeout": options.setup and options.setup_timeout != JobOptions().setup_timeout,
+        "idle_timeout": options.idle_timeout,
         "from": spec.copy_checkpoints,
         "secret_key": any(
             SecretReference.parse(each).secret_id != each for each in spec.secrets.values()

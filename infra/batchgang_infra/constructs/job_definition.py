@@ -103,8 +103,9 @@ def _retry_strategy() -> Definition.RetryStrategyProperty:
         evaluate_on_exit=[
             rule(action="RETRY", on_exit_code=str(EXIT_BAD_NODE)),
             rule(action="RETRY", on_status_reason="Host EC2*"),
-            # A main container that never started has no exit code. Batch allows no sixth rule.
-            rule(action="RETRY", on_reason="CannotPullContainerError*"),
+            # A main container that ECS cannot pull, start or inspect has no exit code. Batch allows
+            # no sixth rule.
+            rule(action="RETRY", on_reason="Cannot*"),
             rule(action="RETRY", on_reason="DockerTimeoutError*"),
             rule(action="EXIT", on_reason="*"),  # Batch retries whatever no rule matches
         ],

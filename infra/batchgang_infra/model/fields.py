@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
+from batchgang_runtime.model.options import duration
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, str_strip_whitespace=True)
@@ -27,6 +29,17 @@ def shaped(pattern: str, expected: str) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def _seconds(value: Any) -> Any:
+    try:
+        return duration(0)(str(value))
+    except ValueError as expected:
+        raise ValueError(f"{value!r} is not {expected}") from None
+
+
+# A time as every option takes it: 90, "10m" or "2h".
+Time = BeforeValidator(_seconds)
 
 
 def aws_id(prefix: str) -> AfterValidator:

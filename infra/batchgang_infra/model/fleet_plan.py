@@ -102,7 +102,7 @@ class FleetPlan:
 
     @property
     def expectations(self) -> dict[str, str]:
-        """What every node of a job should find, as variables."""
+        """What every node of a job should find, and the fleet's own job options, as variables."""
         variables = {
             "BATCHGANG_FLEET": self.name,
             facts.INSTANCE_TYPE: self.config.instance_type,
@@ -115,6 +115,8 @@ class FleetPlan:
             variables[facts.HOST_SYS_DIR] = HOST_SYS_PATH
         if self.config.min_bandwidth:
             variables[VARIABLES["min_bandwidth"]] = f"{self.config.min_bandwidth:g}"
+        if self.config.idle_timeout:
+            variables[VARIABLES["idle_timeout"]] = str(self.config.idle_timeout).removesuffix(".0")
         return variables
 
     @property

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from batchgang_infra.model.catalog import InstanceType, catalog
-from batchgang_infra.model.fields import Section, Word, aws_id, shaped
+from batchgang_infra.model.fields import Section, Time, Word, aws_id, shaped
 from batchgang_infra.names import TAG_TEXT
 from batchgang_runtime.model.options import MOST_NODES
 
@@ -49,6 +49,7 @@ class FleetConfig(Section):
     zone: Place | None = None
     efa: bool | None = None  # None: wherever the type has it
     min_bandwidth: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    idle_timeout: Annotated[float, Time] | None = None
     iommu: Annotated[Literal["host", "passthrough", "off"], Word] = "host"
     keep_warm_minutes: int | None = Field(default=None, ge=0, le=10080)
     capacity_wait_minutes: int = Field(default=240, ge=10, le=1440)

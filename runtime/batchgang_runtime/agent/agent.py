@@ -184,6 +184,10 @@ class Agent:
         if self._signals.received:
             return verdicts.stopped_by(self._signals.received[0], f"node {self._hello.node}")
         verdict = verdicts.main_lost(self._hello.main_node, str(lost))
+        if lost.own_pause_s:
+            verdict = verdicts.stood_still(
+                self._hello.node, self._hello.main_node, lost.own_pause_s
+            )
         if self._ranks:
             self._console.say(f"{verdict.summary}; stopping this node's ranks")
         return verdict

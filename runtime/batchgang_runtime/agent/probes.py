@@ -12,7 +12,7 @@ from pathlib import Path
 
 from batchgang_runtime.model.variables import PROBE_JOINED, PROBE_SOCKET, PROBE_SPAWNS_RANKS
 from batchgang_runtime.protocol import probe, wire
-from batchgang_runtime.protocol.probe import Attached, Look, RankSample, Wait
+from batchgang_runtime.protocol.probe import Attached, Finalizing, Look, RankSample, Wait
 from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.scripts import RANK_STARTUP
 
@@ -33,6 +33,7 @@ class ProbedProcess:
         self.raised_at = math.inf
         self.left_at = math.inf  # when its Python began to shut down
         self.gone_at = math.inf
+        self.is_finalizing = False
         self.last_waits: tuple[Wait, ...] = ()  # seen since its last new operation
         self.started_at = time.monotonic()
         self.unanswered = 0
@@ -101,6 +102,8 @@ class ProbedProcess:
                 self.error, self.raised_at = message.error, time.monotonic()
             self.sample, self.unanswered, self.dump = message, 0, []
             self.deep_unanswered &= not message.deep
+        elif isinstance(message, Finalizing):
+            self.is_finalizing = True
         else:
             self._tell(message)
 
@@ -169,6 +172,24 @@ class Probes:
         )
         return min(crashes, key=lambda each: each.raised_at, default=None)
 
+    def has_abandoned(self, exited_at: float) -> bool:
+        """Whether the command, which exited then, left its trainer to be killed or to crash."""
+        self.catch_up()
+        known = self.attached()
+
+        def is_the_trainer(process: ProbedProcess) -> bool:
+            own = process.sample
+            if own.standing >= probe.JOINING and own.world_size > 1:
+                return not any(_has_trained_beside(each, process) for each in known)
+            return not any(_did_the_work(each, process) for each in known if not each.alive)
+
+        return any(
+            is_the_trainer(each)
+            for each in known
+            if each.alive or (each.error and each.gone_at > exited_at)
+            if each.sample.standing >= probe.HAS_TORCH
+        )
+
     def catch_up(self) -> None:
         """Hears all that has been said so far, in the order of the connections."""
         self._accept()
@@ -200,6 +221,23 @@ class Probes:
                 self.processes.append(ProbedProcess(connection, self._tell))
             else:
                 connection.close()
+
+
+def _has_trained_beside(other: ProbedProcess, process: ProbedProcess) -> bool:
+    """As beside an inference server, which forms a group of its own."""
+    has_finished = not other.alive and not other.error and other.sample.standing == probe.JOINED
+    is_another_group = other.sample.world_size != process.sample.world_size
+    is_in_its_place = other.sample.rank == process.sample.rank or is_another_group
+    return has_finished and is_in_its_place and other.gone_at > process.started_at
+
+
+def _did_the_work(ended: ProbedProcess, helper: ProbedProcess) -> bool:
+    """Whether the process that is left may be only a server or a monitor for the one that ended."""
+    if ended is helper:
+        return False
+    theirs, own = ended.sample.standing, helper.sample.standing
+    ran_beside_it = ended.gone_at > helper.started_at and theirs >= own
+    return ended.started_at > helper.started_at or ran_beside_it or theirs == probe.JOINED > own
 
 
 def _precedence(process: ProbedProcess) -> tuple[bool, int, float, float]:

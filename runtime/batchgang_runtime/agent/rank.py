@@ -25,6 +25,7 @@ from batchgang_runtime.diagnosis.exits.probe_evidence import (
     raised,
 )
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
+from batchgang_runtime.diagnosis.nan_losses import LossWatch
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.protocol.control import Exited, Worker
 from batchgang_runtime.protocol.wire import Send
@@ -53,7 +54,9 @@ class Rank:
         self.running = False
         self.pid = 0
         self.code: int | None = None
+        self.ended_at = math.inf
         self.probes = Probes(send)
+        self._losses = LossWatch(number)
         self._closed = False
         self._asked_at = math.inf
         self._exit_watch: asyncio.TimerHandle | None = None
@@ -90,12 +93,16 @@ class Rank:
         self.probes.close()
         for relay in self._relays:
             relay.close()
+        if news := self._losses.at_the_end():
+            self._send(news)
 
     def _deliver(self, fd: int, lines: bytes) -> None:
         if self._tails[fd].add(lines, time.monotonic()) and fd == STDERR and not self._exit_watch:
             loop = asyncio.get_running_loop()
             self._exit_watch = loop.call_later(_TIME_TO_EXIT_S, self._warn_if_it_cannot_exit)
         self._console.write(fd, tagged(self._tag.encode(), lines))
+        if news := self._losses.read(lines):
+            self._send(news)
 
     def _warn_if_it_cannot_exit(self) -> None:
         self._exit_watch = None
@@ -105,11 +112,11 @@ class Rank:
                 if each.uncaught and each.at < overdue_at:
                     self._console.warn(
                         f"{self._tag.strip('[] ')} raised {shorten(each.error, 200)}, but has not "
-                        "exited: a thread or an exit handler holds it, and its peers wait"
+                        "exited: a thread or an exit handler holds it"
                     )
 
     def _ended(self, error_file: Path, code: int) -> None:
-        self.running = False
+        self.running, self.ended_at = False, time.monotonic()
         if self._closed:  # it outlasted SIGKILL, and its exit must not pass for a restarted rank's
             return
         self.probes.catch_up()

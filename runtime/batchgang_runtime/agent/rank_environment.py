@@ -31,6 +31,7 @@ def rank_environment(
     rank, node_rank = layout.ranks(placement.node)[local_rank], layout.node_rank(placement.node)
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     defaults["NCCL_DEBUG"] = "WARN"  # NCCL's exceptions say little, and its warnings hold the cause
+    defaults["NCCL_SET_THREAD_NAME"] = "1"  # its threads spin, which must not pass for work
     if layout.procs > 1:
         defaults["OMP_NUM_THREADS"] = "1"  # or each rank starts a thread for every core
     if OUTPUT_DIR in inherited and "TORCH_NCCL_DEBUG_INFO_TEMP_FILE" not in inherited:

@@ -1,8 +1,11 @@
 """This node's ranks, for one start of them."""
 
+import asyncio
 from pathlib import Path
 
+from batchgang_runtime.agent.gpu_watch import GpuWatch
 from batchgang_runtime.agent.launcher_scan import scan_for_launchers
+from batchgang_runtime.agent.leftovers import find_leftovers
 from batchgang_runtime.agent.probes import OFF_SWITCH
 from batchgang_runtime.agent.rank import Rank
 from batchgang_runtime.agent.rank_command import rank_command
@@ -38,6 +41,8 @@ class RankGroup:
         placement = Placement(layout, job.hello.node, job.run_id, generation, own_address, order)
         folder = Path(job.environ[OUTPUT_DIR], folder_name(order.restart_count))
         self._children = program.children
+        self._environ, self._send = job.environ, send
+        self._gpus = GpuWatch(job, program.children, send) if job.hello.gpus else None
         self._ranks = _start_ranks(job, placement, program, send)
         self._monitor = RankMonitor(self._ranks, order, folder, program.console, send)
         self._launcher_scan = in_background(scan_for_launchers(program.children, send))
@@ -50,13 +55,22 @@ class RankGroup:
         self._monitor.close()
         self._launcher_scan.cancel()
         self._children.reap()  # a rank that has already ended was not asked to
+        have_finished = all(rank.code == 0 for rank in self._ranks)
         for rank in self._ranks:
             rank.mark_asked_to_stop()
+        reports = [in_background(self._gpus.report())] if self._gpus and not have_finished else []
+        if have_finished and self._ranks:
+            left = await find_leftovers(self._ranks, self._children, limits, self._environ)
+            if left:
+                self._send(left)
         if not any(rank.running for rank in self._ranks):
             limits.cut(LEFTOVER_GRACE_S)
         survivors = await stop_family(self._children, limits)
         for rank in self._ranks:
             rank.close()
+        await asyncio.gather(*reports)
+        if self._gpus:
+            self._gpus.close()
         return survivors
 
 

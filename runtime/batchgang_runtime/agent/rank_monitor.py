@@ -11,7 +11,8 @@ from pathlib import Path
 from batchgang_runtime.agent.probes import ProbedProcess
 from batchgang_runtime.agent.rank import Rank
 from batchgang_runtime.agent.watched_ranks import MUTE_LOOKS, WatchedRank, watched_ranks
-from batchgang_runtime.diagnosis.hangs.activity import Activity
+from batchgang_runtime.diagnosis.hangs.activity import Activity, Traffic
+from batchgang_runtime.diagnosis.hangs.progress import what_to_tell
 from batchgang_runtime.protocol import hangs, wire
 from batchgang_runtime.protocol.control import Start
 from batchgang_runtime.protocol.hangs import RankView, Survey, Views, Waiting
@@ -20,7 +21,7 @@ from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.blocking import run_with_timeout
 from batchgang_runtime.system.output.console import STDERR, STDOUT, Console
 from batchgang_runtime.system.processes.table import read_table, send_signal
-from batchgang_runtime.system.processes.tcp_usage import tcp_bytes
+from batchgang_runtime.system.processes.tcp_usage import read_traffic
 from batchgang_runtime.system.processes.usage import read_usage
 from batchgang_runtime.system.tasks import in_background, with_timeout
 
@@ -50,13 +51,13 @@ class RankMonitor:
         self._commands = commands
         self._nodes = len(order.nodes)
         self._store_port = order.master_port
-        self._notice_s = hangs.notice_after_s(order.hang_timeout_s)
-        self._interval_s = min(max(self._notice_s / 10, 0.1), 2.0)
+        self._notice_s = hangs.notice_after_s(order.hang_timeout_s, order.idle_timeout_s)
+        self._interval_s = hangs.look_interval_s(self._notice_s)
         self._folder = folder
         self._console = console
         self._send = send
         self._activities: dict[tuple[int, int], Activity] = {}
-        self._waiting = self._stalling = False
+        self._told, self._stalling = Waiting(False), False
         self._clock, self._looked_at = 0.0, time.monotonic()
         self._surveys: asyncio.Queue[Survey] = asyncio.Queue()
         self._owed: set[int] = set()
@@ -85,13 +86,9 @@ class RankMonitor:
                 for message in _as_messages(order.number, views):
                     self._send(message)
             self._stalling = any(each.unchanged_s >= self._notice_s / 3 for each in views)
-            waiting = any(
-                each.waits and each.state != hangs.FAILED and each.unchanged_s >= self._notice_s
-                for each in views
-            )
-            if waiting != self._waiting:
-                self._waiting = waiting
-                self._send(Waiting(waiting))
+            if (news := what_to_tell(views, self._notice_s)) != self._told:
+                self._told = news
+                self._send(news)
 
     async def _look_closely(self) -> list[RankView]:
         """Goes on until every probe has answered or is known to be unable to."""
@@ -117,7 +114,7 @@ class RankMonitor:
         views = []
         for watched in self._watched():
             pids = functools.cache(lambda watched=watched: watched.pids(table()))
-            if deep and watched.view().state == hangs.HOLDS_GIL:
+            if deep and watched.is_mute and watched.view().state != hangs.SUSPENDED:
                 await _dump_stack(watched, pids())
             views.append(self._measured(watched, pids))
             # Every rank has the same torch, so one speaks for the job.
@@ -139,19 +136,13 @@ class RankMonitor:
     def _measured(self, watched: WatchedRank, pids: Callable[[], set[int]]) -> RankView:
         view, now, probed = watched.view(), self._clock, watched.probed
         activity = self._activities.setdefault((view.rank, view.world_size), Activity(now))
-        operations = (id(probed), watched.running, view.issued)
+        operations = (id(probed), watched.running, view.issued, view.state == hangs.LEAVING)
         mark = f"{probed.sample.mark} {view.call}" if probed and probed.sample.mark else ""
         changed = activity.note_operations(now, operations, mark)
         if watched.running and (self._console.congested(STDOUT) or self._console.congested(STDERR)):
             activity.note_progress(now)  # it may be waiting for whoever reads our output
         elif watched.running and not changed:
-            threads = {each.attached.thread for each in watched.command.probes.attached()}
-            usage = read_usage(pids(), threads) if pids() else None
-            surely_waits = any(each.certain for each in view.waits)
-            talk = int if surely_waits else functools.partial(tcp_bytes, pids(), self._store_port)
-            activity.note_usage(now, usage, talk)
-            if view.state == hangs.RUNNING:
-                activity.note_stack(now, view.stack)
+            self._note_work(activity, watched, view, pids())
         if view.state == hangs.RUNNING and _is_late(probed):
             return view  # what we know of it is old, so it proves nothing
         window_s = min(self._notice_s / 3, _BUSY_WITHIN_S)
@@ -161,8 +152,24 @@ class RankMonitor:
             unchanged_s=now - activity.changed_at,
             idle_s=now - activity.active_at,
             dry_s=now - activity.flowed_at,
+            still_s=now - activity.moved_at,
             busy=now - activity.active_at < window_s if has_been_measured else None,
         )
+
+    def _note_work(
+        self, activity: Activity, watched: WatchedRank, view: RankView, pids: set[int]
+    ) -> None:
+        now, probed = self._clock, watched.probed
+        threads = {each.attached.thread for each in watched.command.probes.attached()}
+        usage = read_usage(pids, threads, probed.attached.pid if probed else 0) if pids else None
+        surely_waits = any(each.certain for each in view.waits)
+        talk = Traffic if surely_waits else functools.partial(read_traffic, pids, self._store_port)
+        is_past_work = view.state == hangs.LEAVING and watched.is_mute
+        spins = is_past_work or any(each.may_spin for each in view.waits)
+        activity.note_usage(now, usage, talk, spins=spins)
+        if probed and view.state in (hangs.RUNNING, hangs.LEAVING):
+            activity.note_stack(now, view.stack + view.held_by, polls=probed.sample.polls)
+            activity.note_connections(now, probed.sample.connections)
 
     async def _save(self, views: Sequence[RankView]) -> None:
         ranks = [each for each in self._watched() if each.world_size]

@@ -1,6 +1,7 @@
 """The ranks that a node's monitor watches: which processes each is, and how it is described."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from batchgang_runtime.model import stacks
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
+from batchgang_runtime.protocol.probe import HAS_TORCH
 from batchgang_runtime.system.processes.table import Process, with_descendants
 from batchgang_runtime.system.processes.usage import is_suspended
 
@@ -51,28 +53,51 @@ class WatchedRank:
             return set()
         return pids - under(self.apart_from)
 
+    @property
+    def is_mute(self) -> bool:
+        """Its Python runs no other thread: one holds the GIL, or only destructors are left."""
+        return self.probed is not None and self.answers and self.probed.unanswered >= MUTE_LOOKS
+
     def view(self) -> RankView:
         probed, state = self.probed, self._state()
         view = RankView(self.rank, self.world_size, state)
         if probed is None:
             return view
-        seen = probed.sample
-        view = replace(view, issued=seen.issued, error=shorten(error_line(probed.error), 300))
+        seen, error = probed.sample, shorten(error_line(probed.error), 300)
+        view = replace(view, issued=seen.issued, error=error, left_group=seen.left_group)
+        view = replace(view, echo=is_echo(probed.error.splitlines()))
         if state == hangs.HOLDS_GIL:
             frames = stacks.from_faulthandler(probed.dump)
             return replace(view, place=stacks.place_of(frames), stack=stacks.render(frames))
         if state not in (hangs.RUNNING, hangs.LEAVING, hangs.FAILED):
             return view
         view = replace(view, call=seen.call, place=seen.place, stack=seen.stack)
+        view = replace(view, handling=seen.handling if view.echo or not probed.error else "")
+        if state == hangs.LEAVING:
+            view = self._leaving(view, probed)
         if (seen.rank, seen.world_size) != (self.rank, self.world_size):
             return view  # its process group is not the job's, so its numbers mean nothing to us
         waits = seen.waits
-        if probed.error and not is_echo(probed.error.splitlines()):
+        if (probed.error and not view.echo) or (self.is_mute and not probed.error):
             waits = ()
         elif probed.error or state == hangs.FAILED:  # it may have died of waiting
             recorded = any(each.number is not None for each in probed.last_waits)
             waits = probed.last_waits if recorded else seen.waits or probed.last_waits
         return replace(view, waits=waits, reached=seen.reached)
+
+    def _leaving(self, view: RankView, probed: ProbedProcess) -> RankView:
+        held_by = probed.sample.held_by
+        if probed.is_finalizing:
+            held_by = "a destructor"
+            view = view if probed.error else replace(view, place="", stack="")
+        elif self.is_mute:
+            frames = stacks.from_faulthandler(probed.dump)
+            place, view = stacks.place_of(frames), replace(view, stack=stacks.render(frames))
+            held_by = "a call that holds the GIL" + (f" at {place}" if place else "")
+        # Behind a shell, a Python without torch may be a helper that the rank can do without.
+        is_the_rank = probed.attached.pid == self.command.pid or probed.sample.standing >= HAS_TORCH
+        raised_s = time.monotonic() - probed.raised_at if probed.error and is_the_rank else 0.0
+        return replace(view, held_by=held_by, raised_s=raised_s)
 
     def _state(self) -> str:
         probed = self.probed
@@ -88,7 +113,7 @@ class WatchedRank:
             return hangs.UNPROBED
         if probed.ended_at < math.inf:
             return hangs.LEAVING
-        return hangs.HOLDS_GIL if probed.unanswered >= MUTE_LOOKS else hangs.RUNNING
+        return hangs.HOLDS_GIL if self.is_mute else hangs.RUNNING
 
 
 def watched_ranks(commands: Sequence[Rank], nodes: int) -> list[WatchedRank]:

@@ -167,6 +167,7 @@ class Coordinator:
             generation.number,
             stacks_for_report(verdict, generation.record()),
             dict(self._startup_s),
+            tuple(self._program.console.warnings),
         )
 
     def _record(self, event: Event) -> None:

@@ -10,7 +10,7 @@ from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSigna
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import numbered
-from batchgang_runtime.model.verdict import Verdict
+from batchgang_runtime.model.verdict import Cause, Verdict
 from batchgang_runtime.protocol.control import KILL_WAIT_S, Hurry, Stop
 from batchgang_runtime.protocol.wire import Message
 from batchgang_runtime.system.output.console import Console
@@ -57,9 +57,9 @@ class Gang:
     def record(self, event: Event) -> None:
         if isinstance(event, NodeLost):
             self._stopping.discard(event.node)
-        of_a_node = isinstance(event, NodeLost | NodeSignalled)
-        self._a_node_is_going |= of_a_node
-        if not (self._has_finished and of_a_node):
+        self._a_node_is_going |= isinstance(event, NodeLost | NodeSignalled)
+        is_a_launch = isinstance(event, Fault) and event.verdict.cause is Cause.WRONG_LAUNCH
+        if not self._has_finished or is_a_launch:
             self.events.append(event)
             if self.troubled_at is None and blame.is_trouble(event):
                 self.troubled_at = now()

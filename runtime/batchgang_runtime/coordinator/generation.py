@@ -12,6 +12,7 @@ from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
 from batchgang_runtime.coordinator.group_watch import GroupWatch
 from batchgang_runtime.coordinator.hang_watch import HangWatch
 from batchgang_runtime.coordinator.roster import Roster
+from batchgang_runtime.coordinator.training_watch import TrainingWatch
 from batchgang_runtime.diagnosis import blame, conclusion, last_collectives, verdicts
 from batchgang_runtime.diagnosis.conclusion import GenerationRecord, judge_generation
 from batchgang_runtime.diagnosis.events import RankExit
@@ -34,6 +35,7 @@ from batchgang_runtime.protocol.control import (
 from batchgang_runtime.protocol.files import COMPARE_S, CompareFiles, FilesSeen
 from batchgang_runtime.protocol.groups import GroupNews
 from batchgang_runtime.protocol.hangs import Views, Waiting
+from batchgang_runtime.protocol.training import TrainingNews
 from batchgang_runtime.protocol.wire import Message
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import now, running
@@ -55,6 +57,7 @@ class Generation:
         self._bench: BenchResult | None = None
         self._hangs = HangWatch(self.gang)
         self._groups = GroupWatch(self.gang)
+        self._training = TrainingWatch(program.console)
         self._running_ranks: set[int] = set()
         self._last_survey = SurveyResult({}, ())
         self._files_seen: dict[int, FilesSeen] = {}
@@ -65,8 +68,10 @@ class Generation:
                 self._check_session.on_news(node, message)
             case GroupNews():
                 self._groups.on_news(node, message)
-            case Waiting(waiting):
-                self._hangs.on_waiting(node, waiting)
+            case TrainingNews():
+                self._training.on_news(node, message)
+            case Waiting():
+                self._hangs.on_waiting(node, message)
             case Views():
                 self._hangs.on_views(node, message)
             case Exited():
@@ -99,7 +104,8 @@ class Generation:
         with self._network.claim_port() as port, running(self._hangs.run()):
             peers = tuple(map(roster.address_of, nodes)) if gang.own.per_node else ()
             rules = options.hang_timeout, self.number, options.restarts, p2p_limit
-            gang.broadcast(Start(nodes, roster.main_address, port, peers, *rules))
+            idle_s = options.idle_timeout or 0.0
+            gang.broadcast(Start(nodes, roster.main_address, port, peers, *rules, idle_s))
             await self._until_ended_or_troubled()
         await self._let_ranks_end_by_themselves()
         await self._take_last_survey()
@@ -110,6 +116,7 @@ class Generation:
         if gang.troubled_at is None:
             gang.mark_finished()
             await gang.stop_nodes(Stop(job_failed=False))
+            self._training.warn_of_leftovers()
             return judge_generation(self.record())
 
         first_view, stall = judge_generation(self.record()), self._hangs.stall
@@ -123,7 +130,8 @@ class Generation:
         kill_wait_s = KILL_WAIT_S if is_the_end else RELEASE_WAIT_S
         order = Stop(is_the_end, kill_wait_s, grace_s if is_deadlock else None)
         await gang.stop_nodes(order, on_hurry=lambda: save_early(first_view))
-        if first_view.outcome in (Outcome.BAD_NODE, Outcome.MISCONFIGURED) and gang.own.nodes > 1:
+        outcome = judge_generation(self.record()).outcome
+        if outcome in (Outcome.BAD_NODE, Outcome.MISCONFIGURED) and gang.own.nodes > 1:
             # Batch may be about to signal us too, and nodes that are dialling should hear why.
             await asyncio.sleep(gang.troubled_at + _LINGER_S - now())
         return judge_generation(self.record())
@@ -153,6 +161,9 @@ class Generation:
             survivors=gang.survivors,
             files_seen=self._files_seen,
             bench=self._bench,
+            gpus=self._training.gpus,
+            losses=self._training.losses,
+            leftovers=self._training.leftovers,
         )
 
     def wants_restart(self, verdict: Verdict) -> bool:

@@ -1,4 +1,4 @@
-"""The main node's watch for hangs: it surveys the nodes when one reports a long wait."""
+"""The main node's watch for a job that stands still: it surveys the nodes when they say so."""
 
 import asyncio
 import itertools
@@ -7,13 +7,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from batchgang_runtime.coordinator.gang import Gang
-from batchgang_runtime.diagnosis import verdicts
-from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
-from batchgang_runtime.protocol.hangs import SAME_STACK, RankView, Survey, Views, notice_after_s
+from batchgang_runtime.diagnosis.hangs.deadlines import Deadlines
+from batchgang_runtime.diagnosis.hangs.standstills import find_standstill
+from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult
+from batchgang_runtime.model.verdict import Cause
+from batchgang_runtime.protocol.hangs import SAME_STACK, RankView, Survey, Views, Waiting
 from batchgang_runtime.system.tasks import now
 
 _SURVEY_S = 15.0
-_LONGEST_PAUSE_S = 600.0
 
 
 @dataclass
@@ -30,12 +31,16 @@ class HangWatch:
         self.has_hung = False
         self._gang = gang
         self._waiting: set[int] = set()  # the nodes that have a rank that has waited long
+        self._idle: set[int] = set()
+        self._deadlines = Deadlines(gang.options.hang_timeout, gang.options.idle_timeout or 0.0)
+        self._has_warned = False
         self._numbers = itertools.count()
         self._open_surveys: dict[int, _Answers] = {}
         self._shown_with_stacks: set[Hashable] = set()
 
-    def on_waiting(self, node: int, waiting: bool) -> None:
-        (self._waiting.add if waiting else self._waiting.discard)(node)
+    def on_waiting(self, node: int, news: Waiting) -> None:
+        (self._waiting.add if news.waiting else self._waiting.discard)(node)
+        (self._idle.add if news.idle else self._idle.discard)(node)
 
     def on_views(self, node: int, message: Views) -> None:
         answers = self._open_surveys.get(message.survey)
@@ -63,42 +68,56 @@ class HangWatch:
         return SurveyResult(answers.by_node, sorted(answers.awaited | empty))
 
     async def run(self) -> None:
-        """Returns only if it has found the job hung. Cancel it at any other trouble."""
-        gang, timeout_s = self._gang, self._gang.options.hang_timeout or math.inf
-        notice_s = notice_after_s(gang.options.hang_timeout)
-        least_s = min(notice_s / 6, 2.0)
+        """Returns only if it has stopped the job. Cancel it at any other trouble."""
+        gang, deadlines = self._gang, self._deadlines
+        least_s = min(deadlines.notice_s / 6, 2.0)
         while True:
-            await gang.until(lambda: bool(self._waiting), math.inf)
-            survey = await self.survey()
-            stall = examine(survey, gang.layout)
-            if stall and stall.stalled_s >= timeout_s:
+            await gang.until(self._needs_a_look, math.inf)
+            stall = self._unless_at_work(await self.survey())
+            left_s = deadlines.left_s(stall) if stall else math.inf
+            if stall and left_s <= 0:
                 break
             if stall:
-                self._warn_of(stall, timeout_s)
-            # Nothing can be decided before then, and a thousand nodes' answers are not free.
-            left_s = timeout_s - stall.stalled_s if stall and not survey.silent else notice_s
-            pause_s = min(max(left_s, least_s), _LONGEST_PAUSE_S)
-            await gang.until(lambda: not self._waiting, now() + pause_s)
-            if not self._waiting and self.stall:
+                self._warn_of(stall)
+            # A thousand nodes' answers are not free, but one standstill can turn into another.
+            pause_s = min(max(left_s, least_s), deadlines.notice_s)
+            await gang.until(lambda: not self._needs_a_look(), now() + pause_s)
+            if not self._needs_a_look() and self.stall:
                 await asyncio.sleep(least_s)  # if they have only failed, that news is coming
                 self.stall = None
-                gang.console.say("the wait is over")
+                if self._has_warned:
+                    self._has_warned = False
+                    gang.console.say("the wait is over")
         self.stall, self.has_hung = stall, True
-        gang.fail(verdicts.hung(stall.verdict, timeout_s))
+        gang.fail(deadlines.verdict(stall))
 
-    def _warn_of(self, stall: Stall, timeout_s: float) -> None:
+    def _needs_a_look(self) -> bool:
+        return bool(self._waiting) or len(self._idle) == self._gang.layout.node_count
+
+    def _unless_at_work(self, survey: SurveyResult) -> Stall | None:
+        stall = find_standstill(survey, self._gang.layout, self._deadlines.wait_option)
+        is_idleness = stall and stall.verdict.cause is Cause.IDLE
+        return (
+            None if stall and is_idleness and stall.stalled_s < self._deadlines.notice_s else stall
+        )
+
+    def _warn_of(self, stall: Stall) -> None:
         """Once for each wait, and with stacks only if its like has not been seen before."""
-        before, self.stall = self.stall, stall
-        if before and before.verdict.culprits == stall.verdict.culprits:
+        before, self.stall, verdict = self.stall, stall, stall.verdict
+        if before and (before.verdict.cause, before.verdict.culprits) == (
+            verdict.cause,
+            verdict.culprits,
+        ):
             return
-        lines = [f"ranks have waited {stall.waited_s:.0f} s: {stall.verdict.summary}"]
-        kind = stall.where_they_wait, stall.where_culprits_are, stall.verdict.culprits
-        if kind not in self._shown_with_stacks:
+        kind = stall.where_they_wait, stall.where_culprits_are, verdict.culprits
+        is_new = kind not in self._shown_with_stacks
+        if verdict.cause is Cause.IDLE and not is_new:  # a script that sleeps between its rounds
+            return
+        how_long = "ranks have waited" if verdict.cause is Cause.HANG else "after"
+        lines = [f"{how_long} {stall.waited_s:.0f} s: {verdict.summary}"]
+        if is_new:
             self._shown_with_stacks.add(kind)
             lines += [f"  {line}" for line in stall.brief_stacks.splitlines()]
-            lines.append(
-                "the job is left running, as --hang-timeout is 0"
-                if timeout_s == math.inf
-                else f"the job is stopped once no rank has made progress for {timeout_s:g} s"
-            )
+            lines.append(self._deadlines.outlook(stall))
+        self._has_warned = True
         self._gang.console.warn("\n".join(lines))

@@ -133,6 +133,11 @@ class Roster:
                 self._on_message(node, await link.receive())
         except LinkLostError as lost:
             self.connected.remove(node)
+            if lost.own_pause_s:  # that node was right to leave
+                verdict = verdicts.stood_still(
+                    self._own.node, self._own.main_node, lost.own_pause_s
+                )
+                self._on_event(Fault(now() - lost.own_pause_s, verdict))
             at = lost.silent_since or now()
             silent = lost.silent_since is not None
             self._on_event(NodeLost(at, node, self.address_of(node), str(lost), silent))

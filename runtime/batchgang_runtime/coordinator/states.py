@@ -8,6 +8,7 @@ from batchgang_runtime.protocol.control import Exited, Signalled, Stopped
 from batchgang_runtime.protocol.files import FilesSeen, MarkSought, Prepared, Staged, Uploaded
 from batchgang_runtime.protocol.groups import GroupNews
 from batchgang_runtime.protocol.hangs import StacksWanted, Views, Waiting
+from batchgang_runtime.protocol.training import TrainingNews
 from batchgang_runtime.protocol.wire import Message
 
 
@@ -53,6 +54,7 @@ _EXPECTED: dict[type[Message], set[State]] = {
     CheckNews: {State.CHECKING, State.STOPPING},
     Exited: _WHILE_RANKS_LIVE,
     GroupNews: _WHILE_RANKS_LIVE,
+    TrainingNews: _WHILE_RANKS_LIVE,
     Waiting: _WHILE_RANKS_LIVE,
     Views: _WHILE_RANKS_LIVE,
     Stopped: {State.STOPPING},

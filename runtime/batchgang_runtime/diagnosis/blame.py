@@ -76,6 +76,11 @@ def culprits_exit(verdict: Verdict, events: Sequence[Event]) -> RankExit | None:
     return next((e for e in exits if Culprit(e.node, e.true_rank) in verdict.culprits), None)
 
 
+def is_a_stop(event: NodeSignalled, layout: Layout) -> bool:
+    """As opposed to a host that is being taken away."""
+    return event.node == layout.main_node or event.number == signal.SIGINT
+
+
 def _is_own_failure(ended: RankExit) -> bool:
     """An uncaught exception counts even if the rank was still exiting when we stopped it."""
     report = ended.report

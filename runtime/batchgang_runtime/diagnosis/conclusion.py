@@ -9,18 +9,20 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from batchgang_runtime.diagnosis import blame, last_collectives, verdicts
-from batchgang_runtime.diagnosis.events import Event, Fault
+from batchgang_runtime.diagnosis import blame, hardware, last_collectives, remarks, verdicts
+from batchgang_runtime.diagnosis.events import Event, Fault, NodeSignalled
 from batchgang_runtime.diagnosis.group_joins import HOW_TO_JOIN, GroupJoins
+from batchgang_runtime.diagnosis.hangs import standstills
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
 from batchgang_runtime.diagnosis.left_behind import describe_left_behind
-from batchgang_runtime.diagnosis.restarts import can_restart
+from batchgang_runtime.diagnosis.restarts import can_restart, is_curable
 from batchgang_runtime.diagnosis.uneven_files import uneven_files_note
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.model.verdict import (
     EARLIER_WARNING,
+    HELD_AT_EXIT,
     LEFT_BEHIND,
     NOT_SAVED,
     RESTARTED,
@@ -34,6 +36,7 @@ from batchgang_runtime.model.verdict import (
 )
 from batchgang_runtime.protocol.files import OVER_THE_LIMIT, FilesSeen, LeftBehind, Uploaded
 from batchgang_runtime.protocol.hangs import folder_name
+from batchgang_runtime.protocol.training import Leftovers, NanLoss
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,18 @@ class GenerationRecord:
     survivors: Mapping[int, Sequence[int]]  # by node, the pids that SIGKILL has not ended
     files_seen: Mapping[int, FilesSeen]  # by node, once the ranks have been stopped
     bench: BenchResult | None
+    gpus: hardware.GpuRecord
+    losses: Mapping[int, NanLoss]  # by rank
+    leftovers: Mapping[int, Leftovers]  # by node
 
 
 def judge_generation(record: GenerationRecord) -> Verdict:
     if record.bench and not record.events:
         return verdicts.bench_finished(record.bench)
     verdict = _corrected_by_last_collectives(blame.decide(record.events, record.layout), record)
-    verdict = _corrected_by_groups(verdict, record)
+    verdict = _corrected_by_hardware(_with_what_held_it(verdict, record.stall), record)
+    verdict = remarks.with_leftovers(verdict, record.leftovers)
+    verdict = remarks.with_nan_losses(_corrected_by_groups(verdict, record), record.losses)
     verdict = verdict.with_notes(*filter(None, [uneven_files_note(verdict, record.files_seen)]))
     if record.survivors and wants_restart(verdict, record):
         return verdicts.survived(record.survivors, after=verdict)
@@ -68,7 +76,7 @@ def wants_restart(verdict: Verdict, record: GenerationRecord) -> bool:
 
 
 def stacks_for_report(verdict: Verdict, record: GenerationRecord) -> str:
-    if verdict.cause is Cause.HANG and record.stall:
+    if verdict.cause in standstills.CAUSES and record.stall:
         return record.stall.stacks
     return record.last_survey.stacks() if last_collectives.timed_out(record.events) else ""
 
@@ -95,17 +103,38 @@ def with_save_failure(verdict: Verdict, what: str, advice: str = "") -> Verdict:
 def _corrected_by_last_collectives(verdict: Verdict, record: GenerationRecord) -> Verdict:
     """The rank that crashed or timed out may only be the victim of another's collective."""
     events, survey, layout = record.events, record.last_survey, record.layout
-    has_stacks = verdict.cause is Cause.HANG
+    has_stacks = verdict.cause in standstills.CAUSES
     if last_collectives.shapes_differed(events) and (crash := blame.culprits_exit(verdict, events)):
         return last_collectives.after_odd_shapes(verdict, crash, survey, layout)
     if last_collectives.timed_out(events):
-        verdict = last_collectives.after_timeout(verdict, [examine(survey, layout), record.stall])
+        earlier = (
+            record.stall if record.stall and record.stall.verdict.cause is Cause.HANG else None
+        )
+        verdict = last_collectives.after_timeout(verdict, [examine(survey, layout), earlier])
         has_stacks = any(each.stack for each in survey.views)
     if not has_stacks:
         return verdict
     folder = folder_name(record.restart_count)
     text = f"Stacks and flight recorders are in {folder}/ of each node's output folder."
     return verdict.with_notes(Note(STACKS_SAVED, text))
+
+
+def _with_what_held_it(verdict: Verdict, stall: Stall | None) -> Verdict:
+    """The rank's exit brings its traceback, and only the stall knows why that did not come."""
+    is_of_an_error = stall and stall.verdict.cause is verdict.cause is Cause.RANK_FAILED
+    if stall and is_of_an_error and stall.verdict.summary != verdict.summary:
+        return verdict.with_notes(Note(HELD_AT_EXIT, f"Earlier: {stall.verdict.summary}."))
+    return verdict
+
+
+def _corrected_by_hardware(verdict: Verdict, record: GenerationRecord) -> Verdict:
+    events = record.events
+    verdict = hardware.with_gpu_faults(verdict, events, record.last_survey, record.gpus)
+    for each in events:
+        if isinstance(each, NodeSignalled) and blame.is_a_stop(each, record.layout):
+            return verdict  # nodes go because the job is being stopped, which needs no retry
+    could_restart = record.has_restarts_left and is_curable(verdict)
+    return hardware.with_later_loss(verdict, events, could_restart)
 
 
 def _corrected_by_groups(verdict: Verdict, record: GenerationRecord) -> Verdict:
@@ -116,7 +145,7 @@ def _corrected_by_groups(verdict: Verdict, record: GenerationRecord) -> Verdict:
     for each in record.events:
         if isinstance(each, Fault) and each.verdict.cause is Cause.WRONG_LAUNCH:
             return each.verdict
-    if groups.is_whole and not groups.is_unused:
+    if (groups.is_whole and not groups.is_unused) or verdict.cause is Cause.LEFT_IN_BACKGROUND:
         return verdict
     if verdict.outcome is not Outcome.SUCCEEDED:
         earlier = (f"Earlier: {text}" for text in groups.warnings.values())

@@ -20,7 +20,7 @@ DEVICES_FIX = (
     "Attach an EFA on every network card, and list every /dev/infiniband/uverbsN under devices "
     "in the job definition; a volume does not do."
 )
-MEMLOCK_FIX = "Set the memlock ulimit to -1 in the job definition. The node is not short of RAM."
+MEMLOCK_FIX = "Set the memlock ulimit to -1 in the job definition. This is seldom a lack of RAM."
 
 SECURITY_GROUP, PEER_GONE, UNANSWERED = "security-group", "peer-gone", "unanswered"
 

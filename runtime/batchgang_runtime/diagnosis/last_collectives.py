@@ -11,6 +11,7 @@ from batchgang_runtime.diagnosis.exits.known_errors import SHAPES
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
 from batchgang_runtime.diagnosis.hangs.waits import Waiter
 from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.tracebacks import without_frames
 from batchgang_runtime.model.verdict import Cause, Culprit, Outcome, Verdict
 from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
@@ -20,7 +21,7 @@ _TIMEOUT = re.compile(r"[Tt]imed out|[Tt]imeout|failed to pass monitoredBarrier"
 
 def timed_out(events: Sequence[Event]) -> bool:
     return blame.only_echoes(events) and any(
-        _TIMEOUT.search(each.report.evidence) for each in _failures(events)
+        _TIMEOUT.search(without_frames(each.report.evidence)) for each in _failures(events)
     )
 
 

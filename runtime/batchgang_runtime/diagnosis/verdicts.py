@@ -48,10 +48,6 @@ def bench_finished(result: BenchResult) -> Verdict:
     return succeeded(f"{measured}, all verified; {describe_peak(result)}")
 
 
-def hung(stall: Verdict, timeout_s: float) -> Verdict:
-    return replace(stall, advice=f"Nothing made progress for {timeout_s:g} s. {stall.advice}")
-
-
 def who_and_how(ended: RankExit) -> str:
     """`rank 3 (node 1) exited with code 7`."""
     how = describe_exit(_own_code(ended))
@@ -229,6 +225,19 @@ def lost(losses: Sequence[NodeLost], layout: Layout) -> Verdict:
         else "Its batchgang-node was killed or its host went down: see the end of its log."
     )
     return bad_node(Cause.NODE_LOST, summary, nodes, advice)
+
+
+def stood_still(node: int, main_node: int, pause_s: float) -> Verdict:
+    """What a node concludes of itself."""
+    is_main = node == main_node
+    who = f"the main node (node {node})" if is_main else f"node {node}"
+    return bad_node(
+        Cause.MAIN_NODE_LOST if is_main else Cause.NODE_LOST,
+        f"{who} was frozen for {pause_s:.0f} s, and was given up for lost",
+        [node],
+        "Its host was suspended or starved, as when memory runs short. If it was only overloaded, "
+        "raise --node-timeout.",
+    )
 
 
 def signalled_children(signals: Sequence[NodeSignalled]) -> Verdict:

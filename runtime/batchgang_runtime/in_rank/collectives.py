@@ -4,33 +4,31 @@ All of it is private to torch. Whatever a version lacks is left out, down to the
 """
 
 import contextlib
+import itertools
 import math
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
+from batchgang_runtime.in_rank import calls
 from batchgang_runtime.in_rank.recorders import GLOO, Record, dump_recorders
-from batchgang_runtime.protocol.probe import BACKWARD, DEEP, GLANCE, INIT, WORLD, Wait, pack, unpack
+from batchgang_runtime.protocol.probe import (
+    DEEP,
+    GLANCE,
+    INIT,
+    WORK_WAIT,
+    WORLD,
+    Wait,
+    pack,
+    unpack,
+)
 
 C10D = "torch.distributed.distributed_c10d"
 _MOST_GROUPS = 256
 
-_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
-_COLLECTIVES = {
-    *(INIT, "barrier", "broadcast", "reduce", "gather", "scatter"),
-    *("all_reduce", "all_reduce_coalesced", "all_to_all", "all_to_all_single"),
-    *("all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_coalesced"),
-    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
-    *("_verify_param_shape_across_processes", "_sync_params_and_buffers"),  # as DDP starts
-}
-# These wait for peers too, but torch does not count them, or they also compute.
-_OTHER_CALLS = {
-    *("send", "recv", "send_object_list", "recv_object_list", "batch_isend_irecv"),
-    *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
-    *("monitored_barrier", "new_group", "split_group", "destroy_process_group"),
-}
 _SAME_SHAPES = ("all_reduce", "broadcast", "reduce")  # the others' may differ by design
 _ELEMENT_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2}
 
@@ -73,25 +71,30 @@ class Collectives:
             before = self._counts.get(group, 0)
             self._issued += count - before if count >= before else count  # a new group of that name
         issued, self._counts = self._issued, counts
-        call = next((each for each in stack if _is_call(each)), None)
+        call = calls.distributed_call(stack)
         name = call.f_code.co_name if call else ""
         if moving and depth != DEEP:  # all that most jobs ever pay for
             self._statuses, self._recorded = [], Reading()
             return Reading(issued, call=name)
 
         statuses = [dump.get("pg_status", {}) for dump in _dumps(entries=False)]
+        only_gloo = _backend_names(groups) == {GLOO}
         if depth == GLANCE and statuses != self._statuses:
             self._statuses, self._recorded = [], Reading()
         elif depth == DEEP or statuses != self._statuses:
             unfinished = any(_is_behind(each) for status in statuses for each in status.values())
-            dumps = _dumps(entries=True) if depth == DEEP or unfinished else []
+            dumps = _dumps(entries=True) if depth == DEEP or unfinished or not only_gloo else []
             members = {group: _members(pg) for group, pg in groups.items()} if dumps else {}
             self._statuses = statuses
             self._recorded = read_recorders(dumps, members, counts, failed)
         waits = self._recorded.waits
         if call and not waits:
             waits = (_wait_in(call, groups, counts, world_size),)
-        elif groups and not any(statuses) and not waits and stack and _is_backward(stack[-1]):
+        elif groups and world_size > 1 and not waits and calls.is_in_work_wait(stack):
+            name, waits = WORK_WAIT, (Wait(WORK_WAIT, WORLD, (0, world_size, 1), certain=False),)
+        elif waits and only_gloo and not call and not calls.may_be_held_by_gloo(stack):
+            waits = tuple(replace(each, certain=False) for each in waits)
+        elif groups and not any(statuses) and not waits and calls.is_in_backward(stack):
             # With no recorder, this is all that shows of DDP's all_reduce.
             waits = (Wait("backward", WORLD, (0, world_size, 1), certain=False),)
         mark = str(hash(repr(statuses)))
@@ -116,7 +119,8 @@ def read_recorders(
                 reached[name] = max(reached.get(name, 0), entries[-1]["collective_seq_id"])
                 latest.append(entries[-1])
                 status = dump.get("pg_status", {}).get(str(entries[-1]["pg_id"]))
-                if (status is None or _is_behind(status)) and (first := _first_unfinished(entries)):
+                first = _first_unfinished(entries)
+                if first and _may_be_unfinished(status, entries[-1]):
                     waits.setdefault(name, _wait_for(first, members))
     if failed and latest and not waits:
         waits[""] = _wait_for(max(latest, key=lambda each: each["time_created_ns"]), members)
@@ -165,28 +169,35 @@ def _first_unfinished(entries: Sequence[Record]) -> Record | None:
 
 def _wait_for(entry: Record, members: Mapping[str, tuple[int, ...]]) -> Wait:
     group, op = entry["process_group"][0], entry["profiling_name"].partition(":")[2][:60]
-    if entry.get("is_p2p") or op.startswith(("send", "recv")):
-        return Wait(op.partition(" ")[0], group, members[group], certain=False)
+    wait = Wait(op, group, members[group], timeout_s=max(entry.get("timeout_ms", 0), 0) / 1000)
+    if entry.get("is_p2p") or wait.is_pairwise:
+        other = re.search(r"(?:->|<-)(\d+)", op)  # as in `send 0->1` and `recv 1<-0`
+        peer = _global_rank(wait.members, int(other[1])) if other else None
+        return replace(wait, op=op.partition(" ")[0], certain=False, peer=peer)
     shape, size = "", 0
     if op in _SAME_SHAPES and entry.get("input_sizes"):
         kind, sizes = (entry.get("input_dtypes") or [""])[0], entry["input_sizes"][0]
         shape, size = f"{kind}{sizes}"[:60], math.prod(sizes) * _ELEMENT_BYTES.get(kind, 1)
     op = "barrier" if op == "all_reduce_barrier" else op
-    return Wait(op, group, members[group], entry["collective_seq_id"], shape, size)
+    return replace(wait, op=op, number=entry["collective_seq_id"], shape=shape, size=size)
+
+
+def _global_rank(members: tuple[int, ...], group_rank: int) -> int | None:
+    return next(itertools.islice(unpack(members), group_rank, None), None)
 
 
 def _is_behind(status: Record) -> bool:
     return status.get("last_enqueued_collective") != status.get("last_completed_collective")
 
 
-def _is_call(frame: FrameType) -> bool:
-    name = frame.f_code.co_name
-    known = name in _COLLECTIVES or name in _OTHER_CALLS
-    return known and frame.f_code.co_filename.endswith(_FILES)
-
-
-def _is_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == BACKWARD
+def _may_be_unfinished(status: Record | None, last: Record) -> bool:
+    """NCCL numbers sends and collectives apart but notes both in one place, so its counters can
+    agree by chance. What a CUDA graph has captured is never retired, but not enqueued either.
+    """
+    if status is None or _is_behind(status):
+        return True
+    number = last.get("p2p_seq_id") if last.get("is_p2p") else last["collective_seq_id"]
+    return str(number) == str(status.get("last_enqueued_collective"))
 
 
 def _wait_in(
@@ -198,7 +209,16 @@ def _wait_in(
     members = _members(groups[group]) if group in groups else (0, world_size, 1)
     # Without a count, a fast loop of collectives would look like a single long one.
     is_counted = group in counts and (given is None or given is groups[group])
-    return Wait(op, group, members, certain=op == INIT or (op in _COLLECTIVES and is_counted))
+    certain = op == INIT or (op in calls.COLLECTIVES and is_counted)
+    wait = Wait(op, group, members, certain=certain)
+    return replace(wait, peer=_peer_in(variables, members)) if wait.is_pairwise else wait
+
+
+def _peer_in(arguments: Mapping[str, Any], members: tuple[int, ...]) -> int | None:
+    for name in ("dst", "src", "group_dst", "group_src"):
+        if type(rank := arguments.get(name)) is int and rank >= 0:
+            return _global_rank(members, rank) if name.startswith("group_") else rank
+    return None
 
 
 def _groups() -> dict[str, Any]:
@@ -225,12 +245,17 @@ def _count(pg: Any) -> int | None:
     return None
 
 
-def _dumps(*, entries: bool) -> list[Record]:
-    groups, names = _groups(), {GLOO}
+def _backend_names(groups: Mapping[str, Any]) -> set[str]:
+    names = {GLOO}
     for pg in groups.values():
         with contextlib.suppress(Exception):
             names |= {each.name() for each in _backends(pg)}
-    return dump_recorders(names, entries=entries) if groups else []
+    return names
+
+
+def _dumps(*, entries: bool) -> list[Record]:
+    groups = _groups()
+    return dump_recorders(_backend_names(groups), entries=entries) if groups else []
 
 
 def _is_nccl_recorded() -> bool | None:

@@ -13,24 +13,26 @@ import signal
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+from batchgang_runtime.in_rank import calls, endings
 from batchgang_runtime.in_rank.channel import Channel
 from batchgang_runtime.in_rank.collectives import C10D, Collectives, recorder_dump
+from batchgang_runtime.in_rank.connections import Connections
 from batchgang_runtime.in_rank.imports import after_import, import_without_collecting
 from batchgang_runtime.in_rank.recorders import turn_on_old_recorder
 from batchgang_runtime.model import stacks
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.variables import PROBE_JOINED
 from batchgang_runtime.protocol import probe
-from batchgang_runtime.protocol.probe import DEEP, GLANCE, Attached, Look, RankSample
+from batchgang_runtime.protocol.probe import DEEP, GLANCE, Attached, Finalizing, Look, RankSample
 from batchgang_runtime.protocol.wire import Message
 
 _STACK_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else 0
 _LOOK_S = 2.0
-_TEXT_CHARACTERS = 8000
 
 
 class Probe:
@@ -39,7 +41,10 @@ class Probe:
         self._channel: Channel | None = None
         self._rank = int(os.environ["RANK"])
         self._world_size = int(os.environ["WORLD_SIZE"])
-        self._has_joined = False
+        self._main_thread = 0
+        self._has_joined = self._has_left_group = self._is_leaving = False
+        self._clean_ups = endings.CleanUps()
+        self._connections = Connections()
         self._collectives = Collectives()
         self._looking = threading.Lock()
         self._served = threading.Event()
@@ -62,12 +67,14 @@ class Probe:
 
     def _start(self) -> None:
         self._channel = channel = Channel(self._socket_path)
-        attached = threading.Event()
+        self._main_thread, attached = threading.get_ident(), threading.Event()
+        with contextlib.suppress(AttributeError):
+            self._connections.install()
         # Unknown to `threading`, so that a script that joins or counts its threads never meets it.
-        _thread.start_new_thread(self._serve, (channel, threading.get_ident(), attached))
+        _thread.start_new_thread(self._serve, (channel, attached))
         attached.wait(_LOOK_S)
 
-    def _serve(self, channel: Channel, main_thread: int, attached: threading.Event) -> None:
+    def _serve(self, channel: Channel, attached: threading.Event) -> None:
         with contextlib.suppress(Exception):
             signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {_STACK_SIGNAL})
             if _STACK_SIGNAL:
@@ -78,17 +85,17 @@ class Probe:
             for look in channel.receive():
                 with contextlib.suppress(Exception), self._looking:
                     if isinstance(look, Look):
-                        self._answer(look, main_thread)
+                        self._answer(look)
         self._served.set()
 
-    def _answer(self, look: Look, main_thread: int) -> None:
+    def _answer(self, look: Look) -> None:
         with contextlib.suppress(Exception):
             if look.dump_to and (dump := recorder_dump()):
                 Path(look.dump_to).write_bytes(dump)
         others = sys._current_frames()
         del others[threading.get_ident()]  # a frame that holds itself keeps the script's alive too
-        stack = stacks.walk(others.pop(main_thread, None))
-        self._tell(self._sample(stack, look.depth, others if look.depth == DEEP else {}))
+        stack = stacks.walk(others.pop(self._main_thread, None))
+        self._tell(self._sample(stack, look.depth, others))
 
     def _sample(
         self,
@@ -98,18 +105,20 @@ class Probe:
         *,
         leaving: bool = False,
     ) -> RankSample:
+        is_news = not self._is_leaving and (leaving or endings.is_joining_threads(stack))
+        self._is_leaving |= is_news
+        held_by = endings.what_holds(stack, others) if self._is_leaving else ""
         frames, text = list(map(stacks.as_frame, stack)), ""
-        if error := _uncaught_exception():
+        if error := endings.uncaught_exception():
             steps = list(traceback.walk_tb(error.__traceback__))
             stack, frames = [frame for frame, _ in steps], [stacks.as_frame(*s) for s in steps]
-            if depth == DEEP or leaving:
-                depth = DEEP
-                text = shorten("".join(traceback.format_exception(error)), _TEXT_CHARACTERS)
+            if depth == DEEP or is_news:
+                depth, text = DEEP, endings.format_error(error)
         reading = self._collectives.read(stack, self._world_size, depth, failed=bool(error))
         standing = probe.HAS_TORCH if "torch" in sys.modules else probe.STARTED
         if self._has_joined or reading.call == probe.INIT:
             standing = probe.JOINED if self._has_joined else probe.JOINING
-        return RankSample(
+        sample = RankSample(
             self._rank,
             self._world_size,
             standing,
@@ -121,11 +130,19 @@ class Probe:
             reading.call,
             stacks.place_of(frames),
             stacks.render(frames),
-            _describe_threads(others),
+            _describe_threads(others) if depth == DEEP else "",
             text,
-            leaving,
+            self._is_leaving,
             self._world_size > 1 and self._collectives.is_blind(),
+            polls=bool(reading.waits) and calls.may_poll(stack),
+            connections=self._connections.finished,
+            left_group=self._has_left_group,
+            held_by=held_by,
         )
+        handled = error.__context__ if error else endings.handled_in(self._main_thread)
+        if handled and self._clean_ups.is_for(handled, reading.issued):
+            return _with_clean_up(sample, handled)
+        return sample
 
     def _watch_joins(self, c10d: ModuleType) -> None:
         """torch calls this function of its own as the default group comes and goes."""
@@ -134,6 +151,7 @@ class Probe:
         def update_default_pg(pg: Any) -> None:
             original(pg)
             with contextlib.suppress(Exception):
+                self._has_left_group = pg is None
                 if pg is not None:
                     self._joined(pg.rank(), pg.size())
                 self._report()
@@ -161,6 +179,7 @@ class Probe:
     def _close(self) -> None:
         """Ends the thread: one that is inside torch as Python shuts down aborts the process."""
         if self._channel:
+            self._tell(Finalizing())
             self._channel.stop_receiving()
             self._served.wait(_LOOK_S)
 
@@ -171,14 +190,14 @@ class Probe:
             self._channel = None
 
 
-def _uncaught_exception() -> BaseException | None:
-    error = getattr(sys, "last_value", None)
-    if not isinstance(error, BaseException) or not error.__traceback__:
-        return None
-    # pytest and IPython set `last_value` too, for exceptions that they caught.
-    outermost = error.__traceback__.tb_frame
-    is_top = outermost.f_code.co_name in ("<module>", "_run_module_as_main")
-    return error if is_top and outermost.f_back is None else None
+def _with_clean_up(sample: RankSample, error: BaseException) -> RankSample:
+    lines = "".join(traceback.format_exception_only(type(error), error)).splitlines()
+    said = next(line for line in lines if not line.startswith(" "))
+    sample = replace(sample, handling=f"{shorten(said, 300)} at {endings.raised_at(error)}")
+    if not sample.deep:
+        return sample
+    text = f"which is handling:\n{endings.format_error(error)}\n{sample.other_threads}"
+    return replace(sample, other_threads=text)
 
 
 def _describe_threads(threads: dict[int, FrameType]) -> str:
@@ -188,4 +207,4 @@ def _describe_threads(threads: dict[int, FrameType]) -> str:
         + stacks.render(list(map(stacks.as_frame, stacks.walk(frame))))
         for ident, frame in threads.items()
     ]
-    return shorten("\n".join(parts), _TEXT_CHARACTERS)
+    return shorten("\n".join(parts), endings.TEXT_CHARACTERS)

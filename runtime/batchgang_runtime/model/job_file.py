@@ -21,6 +21,7 @@ FEATURES = (
     "from",
     "links",
     "secret_key",
+    "idle_timeout",
 )
 
 # A job that needs a feature has version 2, so that the first release refuses it too.

@@ -53,6 +53,8 @@ def seconds_in(text: str) -> float:
     plain = text.strip().lower()
     if re.fullmatch(rf"({_DECIMAL} ?[dhms] ?){{1,4}}", plain, re.ASCII):
         parts = re.findall(rf"({_DECIMAL}) ?([dhms])", plain)
+        if len({unit for _, unit in parts}) < len(parts):
+            raise ValueError("a unit comes twice")
         return sum(float(amount) * _UNIT_S[unit] for amount, unit in parts)
     return float(plain)
 
@@ -237,6 +239,13 @@ class JobOptions:
         None, _command, "COMMAND", "A shell command for each node, after --data and before ranks."
     )
     setup_timeout: float = option(1800.0, duration(0.1), "TIME", "Time that --setup may take.")
+    idle_timeout: float | None = option(
+        None,
+        duration(0),
+        "TIME",
+        "Stop a job in which no rank has done anything for this long. "
+        "Default: the fleet's, else never; 0 never stops one.",
+    )
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Report:
     stacks: str = ""  # every rank's, after a hang
     # The seconds of each phase before training that the job got through, in order.
     startup: dict[str, float] | None = field(default=None, hash=False)
+    warnings: tuple[str, ...] = ()  # the first line of each that the main node gave
 
     def to_json(self) -> str:
         data = asdict(self)
@@ -49,7 +50,8 @@ class Report:
         facts = (data[name] for name in ("job_id", "attempt", "nodes", "world_size"))
         job_id, attempt, nodes, world_size = facts
         later = data.get("restarts", 0), data.get("stacks", ""), data.get("startup")
-        return cls(verdict, check, job_id, attempt, nodes, world_size, bench, *later)
+        warnings = tuple(map(str, data.get("warnings", ())))
+        return cls(verdict, check, job_id, attempt, nodes, world_size, bench, *later, warnings)
 
 
 def _notes_in(data: dict[str, Any]) -> tuple[Note, ...]:

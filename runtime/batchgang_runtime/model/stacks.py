@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -51,12 +51,20 @@ def render(frames: Sequence[Frame]) -> str:
 
 
 def place_of(frames: Sequence[Frame]) -> str:
-    """`train.py:41`: the innermost line of the user's own code, or the nearest thing to it."""
-    own = [each for each in frames if not _LIBRARY.match(each.file) and "<frozen " not in each.file]
+    """Such as `train.py:41`."""
+    frame = users_frame(frames)
+    return f"{frame.file.rpartition(os.sep)[2][-100:]}:{frame.line}" if frame else ""
+
+
+def users_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost of the user's own code, or the nearest thing to it."""
+    own = [each for each in frames if has_own_code([each])]
     installed = [each for each in frames if not _short(each.file).startswith(_PLUMBING)]
-    for each in (own or installed or frames)[-1:]:
-        return f"{each.file.rpartition(os.sep)[2][-100:]}:{each.line}"
-    return ""
+    return (own or installed or frames)[-1] if frames else None
+
+
+def has_own_code(frames: Iterable[Frame]) -> bool:
+    return any(not _LIBRARY.match(each.file) and "<frozen " not in each.file for each in frames)
 
 
 def _short(file: str) -> str:

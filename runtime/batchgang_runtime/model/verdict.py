@@ -6,6 +6,7 @@ from enum import Enum
 
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
+from batchgang_runtime.model.tracebacks import abridge
 
 EXIT_BAD_NODE = 75  # the one exit code that Batch is told to retry
 EXIT_MISCONFIGURED = 78
@@ -38,6 +39,9 @@ class Cause(str, Enum):
     COLLECTIVE_TIMEOUT = "collective_timeout"
     SHAPES_DIFFER = "shapes_differ"
     HANG = "hang"
+    IDLE = "idle"
+    STUCK_AT_EXIT = "stuck_at_exit"
+    LEFT_IN_BACKGROUND = "left_in_background"
     NOT_SAVED = "not_saved"
     INTERNAL_ERROR = "internal_error"
 
@@ -46,6 +50,7 @@ class Cause(str, Enum):
     NODE_SIGNALLED = "node_signalled"
     MAIN_NODE_LOST = "main_node_lost"
     GPUS_UNUSABLE = "gpus_unusable"
+    GPU_FAULT = "gpu_fault"
     PROCESS_SURVIVED = "process_survived"
 
     NOT_PREPARED = "not_prepared"
@@ -80,6 +85,10 @@ NOT_SAVED = "not_saved"
 LEFT_BEHIND = "left_behind"
 UNEVEN_FILES = "uneven_files"
 CHECK_LOGS = "check_logs"
+HELD_AT_EXIT = "held_at_exit"
+KILLED_AT_THE_END = "killed_at_the_end"
+NAN_LOSS = "nan_loss"
+GPU_HEALTH = "gpu_health"
 
 
 @dataclass(frozen=True)
@@ -162,6 +171,5 @@ def _heading(outcome: Outcome) -> str:
 
 def render_evidence(evidence: str) -> list[str]:
     lines = [line for line in evidence.splitlines() if line.strip(" ^~")]
-    if len(lines) > _SHOWN_EVIDENCE_LINES:
-        lines = [lines[0], "  ...", *lines[2 - _SHOWN_EVIDENCE_LINES :]]
-    return [f"  {shorten(line, _SHOWN_LINE_CHARACTERS)}" for line in lines]
+    shown = abridge(lines, _SHOWN_EVIDENCE_LINES)
+    return [f"  {shorten(line, _SHOWN_LINE_CHARACTERS)}" for line in shown]

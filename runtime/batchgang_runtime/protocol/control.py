@@ -101,6 +101,7 @@ class Start(Message):
     restart_count: int = 0
     max_restarts: int = 0
     p2p_limit: str | None = None  # what the check needed in order to pass
+    idle_timeout_s: float = 0.0
 
 
 @dataclass(frozen=True)

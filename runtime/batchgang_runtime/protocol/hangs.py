@@ -17,8 +17,12 @@ REQUEST_KEY, ANSWER_KEY = "stacks/request", "stacks/answer.json"  # in a submitt
 SAME_STACK = "="  # as the view before it in the message
 
 
-def notice_after_s(hang_timeout_s: float) -> float:
-    return min(60.0, hang_timeout_s / 2 or 60.0)
+def notice_after_s(hang_timeout_s: float, idle_timeout_s: float = 0.0) -> float:
+    return min(60.0, hang_timeout_s / 2 or 60.0, idle_timeout_s / 2 or 60.0)
+
+
+def look_interval_s(notice_s: float) -> float:
+    return min(max(notice_s / 10, 0.1), 2.0)
 
 
 def folder_name(restart_count: int) -> str:
@@ -42,13 +46,20 @@ class RankView:
     place: str = ""
     stack: str = ""
     error: str = ""  # one line
+    echo: bool = False  # that error is what losing a peer looks like
+    handling: str = ""  # the exception that it is cleaning up after, with its place
+    still_s: float | None = None  # since its main thread moved, read or wrote
+    raised_s: float = 0.0  # since `error`, if it is sure to end the rank
+    held_by: str = ""  # what keeps it from exiting
+    left_group: bool = False
 
 
 @dataclass(frozen=True)
 class Waiting(Message):
-    """Sent when it changes: whether a rank of this node has waited long enough for a notice."""
+    """Sent when it changes. Each must have lasted long enough for a notice."""
 
-    waiting: bool
+    waiting: bool  # a rank of this node waits for peers, or to exit
+    idle: bool = False  # none of its ranks does anything
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,9 @@ GLANCE, IF_UNFINISHED, DEEP = range(3)
 INIT = "init_process_group"
 BACKWARD = "_engine_run_backward"  # the innermost Python frame of a backward pass
 WORLD = "0"  # torch's name for the default group
+WORK_WAIT = "Work.wait"  # for an operation that no recorder shows, such as gloo's irecv
+DESTROY = "destroy_process_group"
+_PAIRWISE = ("send", "recv", "batch_isend_irecv", "coalesced", WORK_WAIT)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,22 @@ class Wait:
     shape: str = ""
     size: int = 0  # in bytes, roughly: it only orders the shapes
     certain: bool = True  # if not, the rank may be at useful work meanwhile
+    peer: int | None = None  # the other end of a send or recv, where that is known
+    timeout_s: float = 0.0  # torch's own, where it records that
+
+    @property
+    def is_pairwise(self) -> bool:
+        return self.op.startswith(_PAIRWISE)
+
+    @property
+    def direction(self) -> str:
+        """`send` or `recv`, also for their forms that take objects."""
+        return self.op.partition("_")[0]
+
+    @property
+    def may_spin(self) -> bool:
+        """Under NCCL such a wait uses the CPU, so that is no sign of work."""
+        return self.is_pairwise or self.op == DESTROY
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,16 @@ class RankSample(Message):
     error: str = ""  # the traceback of the exception that is ending it
     leaving: bool = False
     blind: bool = False  # NCCL is at work, and no flight recorder shows it
+    polls: bool = False  # its stack may move while it only waits
+    connections: int = 0  # that it has finished with
+    left_group: bool = False  # it has destroyed its process group
+    held_by: str = ""  # what keeps it from exiting, once it is leaving
+    handling: str = ""  # the exception that it is cleaning up after, with its place
+
+
+@dataclass(frozen=True)
+class Finalizing(Message):
+    """The probe's last word: the exit handlers are done, and only destructors are left."""
 
 
 def pack(ranks: Sequence[int]) -> tuple[int, ...]:

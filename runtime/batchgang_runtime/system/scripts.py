@@ -9,6 +9,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[1]
 
 CHECK_WORKER = str(_PACKAGE / "workers/check_worker.py")
+GPU_WORKER = str(_PACKAGE / "workers/gpu_worker.py")
 S3_WORKER = str(_PACKAGE / "workers/s3_worker.py")
 GUARD = str(_PACKAGE / "workers/guard.py")
 RANK_STARTUP = str(_PACKAGE / "in_rank/startup")  # goes first on a rank's PYTHONPATH

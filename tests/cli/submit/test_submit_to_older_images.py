@@ -39,11 +39,18 @@ def job_file(done):
 
 def test_every_feature_that_is_an_option_is_needed_once_it_is_used():
     used = JobOptions(
-        output=("a",), output_limit=1, checkpoints="c", data=("d",), setup="s", setup_timeout=1
+        output=("a",),
+        output_limit=1,
+        checkpoints="c",
+        data=("d",),
+        setup="s",
+        setup_timeout=1,
+        idle_timeout=1,
     )
     names = [each.name for each in OPTIONS if each.name in FEATURES]
     assert needed_features(JobSpec(["ls"], copy_checkpoints="a"), used) == [*names, "from"]
-    assert needed_features(JobSpec(["ls"]), JobOptions(output_limit=0, setup_timeout=1)) == []
+    as_ever = JobOptions(output_limit=0, setup_timeout=1, idle_timeout=0)
+    assert needed_features(JobSpec(["ls"]), as_ever) == []
 
 
 def test_an_old_cluster_refuses_new_options_and_runs_the_rest_as_before(as_released, plan):

@@ -3,6 +3,8 @@ import pytest
 from batchgang_runtime.diagnosis.exits.evidence import examine
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
 
+LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+
 
 def traceback(error, prefix=""):
     lines = ["Traceback (most recent call last):", '  File "train.py", line 3', "    f()", error]
@@ -26,6 +28,10 @@ def examined(stderr, code=1, stdout="", seconds_later=1):
         ("torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.", True),
         ("torch.distributed.DistBackendError: NCCL error\nncclRemoteError: A call failed", True),
         ("RuntimeError: NCCL operation timed out", True),
+        ("RuntimeError: Connection closed by peer [10.0.0.2]:4711", True),
+        ("ConnectionError: sftp://data-host: Connection closed by peer", False),
+        ("paramiko.SSHException: Connection closed by remote peer", False),
+        ("ray.RayError: the remote process exited", False),
         ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
         ("torch.distributed.DistNetworkError: The server socket has failed to listen", False),
         ("OSError: could not write the checkpoint: [Errno 104] Connection reset by peer", False),
@@ -38,12 +44,12 @@ def test_an_echo_is_told_from_a_cause(error, echo):
 
 def test_an_echo_stays_one_when_the_script_wraps_it():
     chained = "\nThe above exception was the direct cause of the following exception:\n\n"
-    found = examined(traceback("OSError: Connection closed by peer") + chained + traceback("E: x"))
+    found = examined(traceback(LOST) + chained + traceback("E: x"))
     assert (found.echo, found.error) == (True, "E: x")
 
 
 def test_only_the_last_of_unrelated_tracebacks_counts():
-    found = examined(traceback("OSError: Connection closed by peer") + traceback("KeyError: 1"))
+    found = examined(traceback(LOST) + traceback("KeyError: 1"))
     assert (found.echo, found.error) == (False, "KeyError: 1")
 
 
@@ -55,7 +61,7 @@ def test_a_traceback_outlasts_pages_of_noise():
 def test_a_data_loader_workers_error_is_kept():
     inner = "KeyError: Caught KeyError in worker 0.\nOriginal " + traceback("KeyError: 'label'")
     found = examined(traceback(inner))
-    assert found.error.startswith("KeyError: Caught")
+    assert found.error == "KeyError: 'label' (in worker 0)"
     assert found.text.endswith("KeyError: 'label'")
 
 
@@ -70,8 +76,8 @@ def test_an_old_traceback_is_labelled_and_not_given_as_the_error():
 
 
 def test_a_killed_rank_is_never_an_echo():
-    assert not examined("Connection closed by peer\n", code=-9).echo
-    assert examined("  what():  Connection closed by peer\n", code=-6).echo
+    assert not examined(f"{LOST}\n", code=-9).echo
+    assert examined(f"  what():  {LOST}\n", code=-6).echo
 
 
 @pytest.mark.parametrize(
@@ -101,7 +107,7 @@ def test_a_rank_that_was_killed_is_not_given_an_error_that_it_had_handled():
 def test_a_launchers_own_error_does_not_hide_its_workers(prefix):
     cause, echo = (
         traceback("KeyError: 1", prefix),
-        traceback("E: Connection closed by peer", prefix),
+        traceback(LOST, prefix),
     )
     launcher = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError:")
     found = examined(cause + echo + launcher)

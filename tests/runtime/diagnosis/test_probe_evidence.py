@@ -8,7 +8,7 @@ from batchgang_runtime.diagnosis.exits.evidence import Evidence
 from batchgang_runtime.diagnosis.exits.probe_evidence import ProcessEnd, of_a_launcher, of_a_rank
 from batchgang_runtime.protocol.control import Worker
 
-ECHO, OWN = "RuntimeError: Connection closed by peer", "ValueError: bad batch"
+ECHO, OWN = "RuntimeError: [pair.cc:547] Connection closed by peer", "ValueError: bad batch"
 
 
 def raised(rank, at, error):

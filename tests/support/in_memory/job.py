@@ -130,9 +130,17 @@ class Job:
         return self.wait()
 
     def wait_in_collective(self, *ranks):
+        self.begin(*ranks, waits=True)
+
+    def begin(self, *ranks, **doing):
+        """The keywords are fields of `Doing`."""
         for rank in ranks:
             node = self.node_of(rank)
-            node.process.run(node.ranks.wait_in_collective, rank)
+            node.process.run(partial(node.ranks.begin, rank, **doing))
+
+    def tell(self, node, news):
+        """Has that node say something of its ranks."""
+        self.nodes[node].process.run(self.nodes[node].ranks.send, news)
 
     @property
     def report(self):
@@ -240,12 +248,14 @@ class _Console:
     def __init__(self, tag):
         self.tag = tag
         self.text = ""
+        self.warnings = []
 
     def say(self, text):
         self.text += f"{text}\n"
 
     def warn(self, text):
         self.say(tags.WARNING + text)
+        self.warnings.append(text.partition("\n")[0])
 
     def write(self, fd, lines):
         self.text += lines.decode()

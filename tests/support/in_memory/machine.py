@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 
 from batchgang_runtime.agent.node_files import NodeFiles
+from batchgang_runtime.diagnosis.hangs.progress import what_to_tell
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.output_plan import OutputPlan
@@ -148,6 +149,19 @@ class FakeCheck(_Processes):
         self.node.process.run(say, after_s=after_s)
 
 
+@dataclass(frozen=True)
+class Doing:
+    """What a rank does from some moment on. By default nothing, as from its start."""
+
+    since: float
+    works: bool = False
+    waits: bool = False  # in a collective
+    torch_timeout_s: float = 0.0
+    is_leaving: bool = False
+    error: str = ""  # that it has raised
+    handling: str = ""
+
+
 class FakeRanks(_Processes):
     def __init__(self, node, order, generation, send):
         super().__init__(node, send)
@@ -160,24 +174,29 @@ class FakeRanks(_Processes):
         self.exited_at = None
         self.collectives = 0
         self.place = "train.py:2"  # of the ranks that do not wait
-        self._waiting_since = {}  # by rank
-        self._started_at = now()
+        self.last_words = []  # what the node says as it stops them
+        self._doings = dict.fromkeys(self.numbers, Doing(now()))
         self._owed = set()  # surveys
+        self._watch(hangs.Waiting(False))
 
     def exit(self, rank, code=0, error="", *, echo=False, evidence="", known_error=""):
         if rank not in self.exits:
+            doing = self._doings[rank]
+            error, age_s = error or doing.error, now() - doing.since if doing.error else 0.0
             raised, text = bool(error), evidence or error
             self.exits[rank] = Exited(
                 rank - self.numbers[0], code, self.is_stopping, echo, error, text, raised,
-                raised and not echo, 0.0, known_error,
+                raised and not echo, age_s, known_error,
             )  # fmt: skip
             self.exited_at = now()
+            self._doings[rank] = replace(doing, since=now(), works=False)
             self.send(self.exits[rank])
 
+    def begin(self, rank, **doing):
+        self._doings[rank] = Doing(now(), **doing)
+
     def wait_in_collective(self, rank):
-        self._waiting_since[rank] = now()
-        notice_s = hangs.notice_after_s(self.order.hang_timeout_s)
-        self.node.process.run(self._tell_of_waiting, after_s=notice_s)
+        self.begin(rank, waits=True)
 
     def survey(self, order):
         self._owed.add(order.number)
@@ -193,6 +212,8 @@ class FakeRanks(_Processes):
         self.is_stopping, sigterm_s = True, self.node.behaviour.sigterm_s
         for number in list(self._owed):
             self._answer(number)
+        for news in self.last_words:
+            self.send(news)
         if len(self.exits) == len(self.numbers):
             self.is_gone = True
             return []
@@ -205,23 +226,27 @@ class FakeRanks(_Processes):
             self.exit(rank, -signal.SIGTERM if obeyed else -signal.SIGKILL)
         return survivors
 
-    def _tell_of_waiting(self):
+    def _watch(self, told):
         if not self.is_stopping:
-            self.send(hangs.Waiting(True))
+            notice_s = hangs.notice_after_s(self.order.hang_timeout_s, self.order.idle_timeout_s)
+            if (news := what_to_tell(list(map(self._view, self.numbers)), notice_s)) != told:
+                self.send(news)
+            self.node.process.run(self._watch, news, after_s=hangs.look_interval_s(notice_s))
 
     def _view(self, rank):
-        world_size, ended = self.layout.world_size, self.exits.get(rank)
-        waits = rank in self._waiting_since
+        world_size, ended, doing = self.layout.world_size, self.exits.get(rank), self._doings[rank]
         wait = Wait("all_reduce", WORLD, pack(range(world_size)), self.collectives + 1)
-        state = hangs.RUNNING if not ended else hangs.FAILED if ended.code else hangs.EXITED
-        idle_s, place = (
-            now() - self._waiting_since.get(rank, self._started_at),
-            "train.py:1" if waits else self.place,
-        )
-        error = ended.error if ended else ""
+        wait = replace(wait, timeout_s=doing.torch_timeout_s)
+        state = hangs.LEAVING if doing.is_leaving else hangs.RUNNING
+        state = state if not ended else hangs.FAILED if ended.code else hangs.EXITED
+        for_s, place = now() - doing.since, "train.py:1" if doing.waits else self.place
+        idle_s = 0.0 if doing.works else for_s
         return hangs.RankView(
-            rank, world_size, state, (wait,) * waits, {}, self.collectives, idle_s, idle_s, idle_s,
-            False, "all_reduce" * waits, place, f"{place} in <module>", error,
+            rank, world_size, state, (wait,) * doing.waits, {}, self.collectives, for_s, idle_s,
+            idle_s, doing.works, "all_reduce" * doing.waits, place, f"{place} in <module>",
+            ended.error if ended else doing.error, handling=doing.handling,
+            raised_s=for_s if doing.error and not ended else 0.0,
+            held_by="thread loader at train.py:3" * doing.is_leaving,
         )  # fmt: skip
 
 

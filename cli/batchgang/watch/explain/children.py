@@ -8,9 +8,11 @@ from batchgang.watch.jobs.record import HOST_LOST, OUT_OF_MEMORY, Job, NodeRun
 from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.verdict import Cause, Verdict
 
+FULL_DISK = "no space left"
+FULL_DISK_ADVICE = "Raise the fleet's root_disk_gib, or use a smaller image."
 _MOST_REASONS = 3
 _ADVICE_BY_REASON = {
-    "no space left": "Raise the fleet's root_disk_gib, or use a smaller image.",
+    FULL_DISK: FULL_DISK_ADVICE,
     "CannotPull": "Check that every host may reach and read the image's registry.",
     HOST_LOST: "Its host went away, so run the job again.",
 }

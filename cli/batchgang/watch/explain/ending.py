@@ -3,9 +3,10 @@
 Only both together make a success: the report is first stored before the outputs are.
 """
 
+import re
 from dataclasses import replace
 
-from batchgang.watch.explain.children import with_childrens_faults
+from batchgang.watch.explain.children import FULL_DISK, FULL_DISK_ADVICE, with_childrens_faults
 from batchgang.watch.explain.reason_codes import blockage_in
 from batchgang.watch.explain.words import duration
 from batchgang.watch.jobs.record import HOST_LOST, OUT_OF_MEMORY, TIMED_OUT, Job, NodeRun
@@ -32,6 +33,7 @@ _UNCONFIRMED = Note(
     NOT_SAVED, "Batch has forgotten this job, so nothing confirms that its last upload ended."
 )
 _OF_OUTPUTS = (NOT_SAVED, LEFT_BEHIND)
+_HOST_FAULT = re.compile(r"Cannot(Create|Start|Inspect)ContainerError|DockerTimeoutError")
 _AUTO_CANCELLED = "JobStateTimeLimit"
 # Stopping a job can cause these, so they do not say why it ended.
 _ECHOES_OF_A_STOP = (Outcome.STOPPED, Outcome.BAD_NODE, Outcome.SUCCEEDED)
@@ -90,12 +92,14 @@ def _weigh(job: Job, main: NodeRun, reported: Verdict | None) -> Verdict:
     verdict = _unreported_failure(job, main)
     if reported:
         summary = f"every rank succeeded, but then {verdict.summary}"
-        return replace(verdict, summary=summary, advice="").with_notes(_INCOMPLETE)
+        advice = "That is not the script's fault." if _HOST_FAULT.search(main.reason) else ""
+        return replace(verdict, summary=summary, advice=advice).with_notes(_INCOMPLETE)
     return verdict
 
 
 def _awaited_retry(job: Job, main: NodeRun) -> bool:
-    retryable = main.exit_code == EXIT_BAD_NODE or HOST_LOST in main.reason
+    of_the_host = HOST_LOST in main.reason or bool(_HOST_FAULT.search(main.reason))
+    retryable = main.exit_code == EXIT_BAD_NODE or of_the_host
     return retryable and main.attempt < job.most_attempts and job.reason not in main.reason
 
 
@@ -133,13 +137,17 @@ def _unreported_failure(job: Job, main: NodeRun) -> Verdict:
     see_log = f"See `batchgang logs {job.short_id} --attempt {main.attempt} --node {main.node}`."
     if HOST_LOST in reason:
         return bad_node(Cause.MAIN_NODE_LOST, "the main node's host was lost", nodes, "", reason)
+    if FULL_DISK in reason:
+        summary = "the disk of the main node's host is full"
+        return misconfigured(Cause.IMAGE_UNUSABLE, summary, nodes, FULL_DISK_ADVICE, reason)
     if "CannotPull" in reason:
         advice = "Check the image's name, and that the hosts may reach and read its registry."
         return misconfigured(
             Cause.IMAGE_UNUSABLE, "the main node could not pull the image", nodes, advice, reason
         )
-    if "executable file not found" in reason:
-        advice = "The image must have batchgang-node on its PATH." if job.place else ""
+    if "executable file not found" in reason or "exec format error" in reason:
+        advice = "The image must have batchgang-node on its PATH, for the fleet's kind of CPU."
+        advice = advice if job.place else ""
         return misconfigured(
             Cause.IMAGE_UNUSABLE, "the image lacks the job's program", nodes, advice, reason
         )
@@ -151,6 +159,10 @@ def _unreported_failure(job: Job, main: NodeRun) -> Verdict:
     if OUT_OF_MEMORY in reason:
         summary = "the main node ran out of memory"
         return failed(Cause.OUT_OF_MEMORY, summary, see_log, reason, code or _EXIT_KILLED)
+    if found := _HOST_FAULT.search(reason):
+        advice = "That points at the host or its network, not at the script. Run the job again."
+        summary = f"the main node's host could not run its container ({found[0]})"
+        return bad_node(Cause.MAIN_NODE_LOST, summary, nodes, advice, reason)
     if code is None:
         what = "the main node ended with no exit code" if main.started_ms else "it never started"
         return failed(Cause.UNKNOWN, f"Batch failed the job: {what}", "", reason)

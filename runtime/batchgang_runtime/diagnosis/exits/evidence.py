@@ -14,19 +14,24 @@ from batchgang_runtime.diagnosis.exits.tracebacks import (
     Traceback,
     last_traceback,
 )
-from batchgang_runtime.model.phrases import shorten
+from batchgang_runtime.model.tracebacks import abridge_text
 
 _EVIDENCE_CHARACTERS = 8000
 _LAST_LINES = 6
 RECENT_S = 10.0
 SUDDEN_DEATHS = (-signal.SIGKILL, -signal.SIGSEGV)
 
-# What gloo, NCCL and torch's store say when the trouble is at the other end. A bare "Connection
-# reset by peer" is not here: a rank's own download can end that way.
+# What gloo, NCCL and torch's store say when the trouble is at the other end. A rank's own download
+# can end in much the same words, so those need a sign of who says them.
+_OF_TORCH = r"(?i:gloo|nccl|pair\.cc|c10d|TCPStore|torch\.distributed|Dist\w+Error|socketProgress)"
+_PEER_LEFT = (
+    r"Connection closed by (remote )?peer|remote process exited|Failed to recv, got 0 bytes"
+)
 _ECHO = re.compile(
     "|".join(
         [
-            r"Connection closed by peer",
+            rf"{_OF_TORCH}.{{0,200}}({_PEER_LEFT})|({_PEER_LEFT}).{{0,200}}{_OF_TORCH}",
+            r"Connection closed by peer \[[\da-f.:]+\]:\d",  # gloo's way to write an address
             r"(gloo|Gloo|Read error \[|writev? \[|pair\.cc).{0,200}"
             r"(reset by peer|Broken pipe|Connection refused|Socket closed|Connect timeout)",
             r"Timed out waiting \d+ms for (recv|send) operation",
@@ -35,10 +40,8 @@ _ECHO = re.compile(
             r"Ranks? [\d, ]+ failed to pass monitoredBarrier",
             r"DistNetworkError: (?!The server socket)",
             r"DistStoreError: .{0,80}(timeout|Timed out|Timeout)",
-            r"Failed to recv, got 0 bytes",
             r"store->get\(.{0,200}got error",
-            r"ncclRemoteError|remote process exited",
-            r"Connection closed by remote peer",
+            r"ncclRemoteError",
             r"Watchdog caught collective operation timeout",
             r"NCCL operation timed out|Aborting process on rank \d+ due to timeout",  # torch 2.15
             r"NCCL communicator was aborted",
@@ -47,9 +50,15 @@ _ECHO = re.compile(
     )
 )
 # NCCL's monitor warns for pages once rank 0's store is gone, in ranks that are quite well.
-_WARNING = re.compile(r"(\[rank\d+\]:)?\[W\d|frame #\d|Exception raised from ")
-# What a launcher raises after its workers have printed the real thing.
+_WARNING = re.compile(r"(\[rank\d+\]:)?\[W\d|Exception raised from ")
+# What a launcher or a wrapper raises after its child has printed the real thing.
 _LAUNCHER = re.compile(r"\.(ChildFailedError|SignalException|ProcessExitedException)\b")
+_WRAPPER = re.compile(rf"^\S*{_LAUNCHER.pattern}|^subprocess\.CalledProcessError", re.MULTILINE)
+# How a program says why it ends, if not by a traceback.
+_ABORT = re.compile(r"^\s*what\(\):\s*(.+)")
+_COMPLAINT = re.compile(r"^(\S+( \S+)?: )?(error|fatal|[\w.]+(Error|Exception)): ", re.IGNORECASE)
+_COMPLAINT_LINES = 3
+LAST_OUTPUT, OLD_TRACEBACK = "Its last output:", "Its last traceback, "
 
 
 @dataclass(frozen=True)
@@ -79,28 +88,66 @@ def examine(
     can_be_echo = code != 0 and code not in SUDDEN_DEATHS
     if cause and not _was_handled(cause, printed, last_words, code, asked_at):
         age_s = now - cause.at if cause.at <= asked_at else None
-        echo = can_be_echo and is_echo(cause.lines)
-        uncaught = cause.uncaught and age_s is not None and not is_echo(cause.lines)
-        return Evidence(cause.error, _bounded(cause.text), echo, age_s, uncaught)
+        found = _behind(cause) if is_a_wrappers(cause.text) else _of(cause, recent)
+        uncaught = cause.uncaught and age_s is not None and not found.echo
+        return Evidence(
+            found.error, _bounded(found.text), can_be_echo and found.echo, age_s, uncaught
+        )
 
     errors_are_current = errors and stderr.written_at >= stdout.written_at - RECENT_S
-    last = (errors if errors_are_current else stdout.last_lines())[-_LAST_LINES:]
-    parts = ["Its last output:", *last] if last else []
+    error, last = _last_words(errors if errors_are_current else stdout.last_lines(), code)
+    parts = [LAST_OUTPUT, *last] if last else []
     if printed:
         old = _most_telling(printed) or printed[-1]
-        parts += [f"Its last traceback, {now - old.at:.0f} s before it ended:", old.text]
+        parts += [f"{OLD_TRACEBACK}{now - old.at:.0f} s before it ended:", old.text]
         last_words += old.lines
-    return Evidence("", _bounded("\n".join(parts)), can_be_echo and is_echo(last_words))
+        error = "" if error in old.lines else error
+    is_its_own = can_be_echo and asked_at == math.inf
+    text = _bounded("\n".join(parts))
+    return Evidence(error if is_its_own else "", text, can_be_echo and is_echo(last_words))
+
+
+def is_a_wrappers(traceback: str) -> bool:
+    """Whether it says only that a child process failed."""
+    return bool(_WRAPPER.search(traceback))
+
+
+def _of(cause: Traceback, recent: Sequence[Traceback]) -> Evidence:
+    wrappers = [each for each in recent if is_a_wrappers(each.text) and each.at >= cause.at]
+    after = [f"Then: {each.error}" for each in wrappers if not _LAUNCHER.search(each.error)]
+    return Evidence(cause.headline, "\n".join([cause.text, *after[-1:]]), is_echo(cause.lines))
+
+
+def _behind(wrapper: Traceback) -> Evidence:
+    """The child left no traceback, so its last words are just above the wrapper's."""
+    before = [line for line in wrapper.before if not _WARNING.match(line)]
+    error, last = _last_words(before, -signal.SIGABRT if "SIGABRT" in wrapper.text else 1)
+    if not last:
+        return Evidence(wrapper.error, wrapper.text, is_echo(wrapper.lines))
+    shown = [] if _LAUNCHER.search(wrapper.error) else [wrapper.text]
+    text = "\n".join([LAST_OUTPUT, *last, *shown])
+    return Evidence(error or wrapper.error, text, is_echo([*last, *wrapper.lines]))
+
+
+def _last_words(lines: Sequence[str], code: int) -> tuple[str, Sequence[str]]:
+    """The error that a program's last lines hold, if any, and those that are worth showing."""
+    if code in (-signal.SIGABRT, 128 + signal.SIGABRT):
+        for at in reversed(range(len(lines))):
+            if reason := _ABORT.match(lines[at]):
+                return reason[1], lines[at : at + _LAST_LINES]
+    complaints = filter(_COMPLAINT.match, reversed(lines[-_COMPLAINT_LINES:]))
+    return next(complaints, ""), lines[-_LAST_LINES:]
 
 
 def _most_telling(tracebacks: Sequence[Traceback]) -> Traceback | None:
-    own = [each for each in tracebacks if not each.at_shutdown and not _LAUNCHER.search(each.error)]
+    own = [each for each in tracebacks if not each.at_shutdown and not is_a_wrappers(each.text)]
     # Under a launcher several workers share the stream, and one's cause has the others' echoes.
     fatal = [each for each in own if each.uncaught]
-    if any(_LAUNCHER.search(each.error) for each in tracebacks):
+    if any(is_a_wrappers(each.text) for each in tracebacks):
         fatal = fatal or own
+    innermost = [each for each in tracebacks if is_a_wrappers(each.text)][:1]
     causes = [each for each in fatal if not is_echo(each.lines)]
-    return next(reversed(causes or fatal or own or tracebacks), None)
+    return next(reversed(causes or fatal or own or innermost or tracebacks), None)
 
 
 def _was_handled(
@@ -123,4 +170,4 @@ def is_echo(lines: Sequence[str]) -> bool:
 
 
 def _bounded(text: str) -> str:
-    return shorten(text, _EVIDENCE_CHARACTERS)
+    return abridge_text(text, _EVIDENCE_CHARACTERS)

@@ -12,6 +12,9 @@ from batchgang_runtime.diagnosis.efa_errors import (
     WHILE_SEARCHING,
     find_errors,
 )
+from batchgang_runtime.diagnosis.exits.evidence import OLD_TRACEBACK
+from batchgang_runtime.diagnosis.exits.gpu_errors import GPU_ERRORS, HARDWARE
+from batchgang_runtime.model.tracebacks import without_frames
 
 HOST_MEMORY = "host-memory"
 SHAPES = "shapes"
@@ -29,6 +32,7 @@ _OWN_GPU = (
 )
 
 _RAISED = {
+    **{key: KnownError(*row) for key, row in GPU_ERRORS.items()},
     "duplicate-gpu": KnownError(
         r"Duplicate GPU detected|Multiple Ranks are using the same GPU",
         "two ranks use the same GPU",
@@ -37,8 +41,8 @@ _RAISED = {
     ),
     "busy-gpu": KnownError(
         r"CUDA-capable device(s|\(s\))? (are|is/are) busy or unavailable",
-        "the GPU is taken, most often because every rank chose GPU 0",
-        _OWN_GPU,
+        "the GPU is taken by another process, or is faulty",
+        f"{_OWN_GPU} If each rank has its own and this stays with one host, it is the GPU.",
     ),
     "invalid-gpu": KnownError(
         r"invalid device ordinal",
@@ -53,17 +57,19 @@ _RAISED = {
         'load checkpoints with map_location="cpu".',
     ),
     "shared-memory": KnownError(
-        r"unable to allocate shared memory|insufficient shared memory|out of shared memory"
-        r"|unable to write to file </torch_|(creating|extend) .{0,40}/dev/shm/nccl",
-        "/dev/shm is full; the disk is not",
+        r"unable to (allocate shared memory|write to file </torch_)(?!.*Too many open files)"
+        r"|workers are out of shared memory|caused by insufficient shared memory"
+        r"|(creating|extend) .{0,40}/dev/shm/nccl",
+        "/dev/shm is full",
         "Give the container more shared memory (sharedMemorySize in the job definition), or lower "
         "the data loader's num_workers and prefetch_factor.",
     ),
     HOST_MEMORY: KnownError(
         r"DefaultCPUAllocator: (can't allocate|not enough) memory|^(\S+\.)?(_Array)?MemoryError\b",
-        "the node's memory ran out",
-        "Every rank and every data loader worker has its own copy of what the script loads: "
-        "lower num_workers, load less at once, or use a larger instance type.",
+        "the node had less memory than was asked of it",
+        "Unless the error shows an absurd size, lower num_workers, load less at once, or use a "
+        "larger instance type: every rank and every data loader worker has its own copy of what "
+        "the script loads.",
     ),
     "gloo-operation": KnownError(
         r"(ProcessGroupGloo|[Bb]ackend gloo|Gloo) does not support|no support for \w+ in Gloo"
@@ -87,8 +93,8 @@ _RAISED = {
     "no-gpu": KnownError(
         r"Found no NVIDIA driver|No CUDA GPUs are available|with GPUs, no GPUs found",
         "the rank sees no GPU",
-        'Run on a fleet with GPUs, or choose "cpu" and "gloo" when torch.cuda.is_available() is '
-        "false.",
+        'On a fleet without GPUs, choose "cpu" and "gloo" when torch.cuda.is_available() is false. '
+        "On one with GPUs, either the script sets CUDA_VISIBLE_DEVICES or the host has lost them.",
     ),
     "num-nodes": KnownError(
         r"num_nodes=\d+.{0,200}does not match the (world size|number of)",
@@ -118,12 +124,24 @@ _RAISED = {
         "Add its package to the image or to submit's --requirements. If it is your own, see that "
         "it is in the submitted folder and not ignored.",
     ),
+    "port-taken": KnownError(
+        r"The server socket has failed to listen.*(EADDRINUSE|[Aa]ddress already in use)",
+        "something already listens on the port of torch's store",
+        "If the script starts a second trainer after init_process_group, only one of the two may "
+        "call that. If it sets MASTER_PORT, leave that to batchgang.",
+    ),
+    "nothing-to-rename": KnownError(
+        r"^FileNotFoundError: .*' -> '",
+        "a file that was to be renamed or linked is not there, or the new name's folder is not",
+        "In a folder that ranks share, another may have been quicker: let only the rank whose RANK "
+        "is 0 do it. Otherwise, see that this rank wrote the file.",
+    ),
     "missing-path": KnownError(
         r"^FileNotFoundError: |can't open file .*No such file",
-        "a path does not exist on that node",
-        "A node has only the image, the submitted folder and /shared: put data on /shared, or "
-        "bring it from S3 with --data. A file that rank 0 writes is not on the other nodes, "
-        "unless it is in the folder that --checkpoints names.",
+        "a path does not exist, as that rank sees it",
+        "Check its spelling, and that no other rank removes it. On Batch a node has only the "
+        "image, the submitted folder, /shared and what --data brings; a file that rank 0 writes "
+        "is on the other nodes only if it is in the folder that --checkpoints names.",
     ),
 }
 _LOGGED = {f"efa-{name}": KnownError(*row) for name, row in EFA_ERRORS.items()}
@@ -139,8 +157,13 @@ def recognise(error: str, log: str) -> str:
 
     NCCL's exceptions say little, so for those the `log` that came before is searched too.
     """
+    whole, error = error, without_frames(error.partition(OLD_TRACEBACK)[0])
+    # What fails after a GPU has is no news. Otherwise an earlier exception was dealt with.
+    for key in HARDWARE:
+        if re.search(_RAISED[key].pattern, error):
+            return key
     last = error.rpartition("During handling of the above exception")[2]
-    log = log if _OF_NCCL.search(error) else ""
+    log = log if _OF_NCCL.search(whole) else ""
     warnings = "\n".join(line for line in log.splitlines() if "NCCL WARN" in line)
     for text in (last, warnings):
         for key, row in _RAISED.items():

@@ -6,8 +6,16 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from batchgang_runtime.diagnosis.exits.evidence import RECENT_S, SUDDEN_DEATHS, Evidence, is_echo
-from batchgang_runtime.diagnosis.exits.tracebacks import error_line
+from batchgang_runtime.diagnosis.exits.evidence import (
+    LAST_OUTPUT,
+    RECENT_S,
+    SUDDEN_DEATHS,
+    Evidence,
+    examine,
+    is_a_wrappers,
+    is_echo,
+)
+from batchgang_runtime.diagnosis.exits.tracebacks import Tail, error_line
 from batchgang_runtime.protocol.control import Worker
 
 # How torchrun, and so accelerate, tells of each worker that did not exit 0.
@@ -76,6 +84,8 @@ def of_a_launcher(
             # Its peers' errors are in the same stream, and are no part of its own story.
             own = code in SUDDEN_DEATHS or bool(echoes) or not printed.echo
             error = "" if code is not None or own else printed.error
+            if not echoes and code not in SUDDEN_DEATHS and _is_a_complaint(printed):
+                error = printed.error
             text = "" if echoes else printed.text
             evidence = Evidence(error, text, not own, now - each.ended_at, uncaught=own)
             return ExitCause(evidence, Worker(each.rank, code))
@@ -87,6 +97,23 @@ def of_a_launcher(
 def raised(printed: Evidence, process: ProcessEnd, now: float) -> Evidence:
     error, age_s = error_line(process.traceback), now - process.ended_at
     found = Evidence(error, process.traceback.rstrip(), process.echoes, age_s, not process.echoes)
+    if is_a_wrappers(process.traceback):
+        inner = _behind_wrapper(printed, process.traceback)
+        age_s = max(age_s, inner.traceback_age_s or 0.0)
+        return replace(inner, traceback_age_s=age_s, uncaught=not inner.echo)
     if printed.error == error and printed.traceback_age_s:  # printing it came first
         return replace(found, traceback_age_s=max(age_s, printed.traceback_age_s))
     return found
+
+
+def _behind_wrapper(printed: Evidence, traceback: str) -> Evidence:
+    """If the wrapper captured its child's errors, the probe has put them in front."""
+    if printed.text and traceback.startswith("Traceback "):
+        return printed
+    captured = Tail()
+    captured.add(traceback.encode(errors="replace"), 0)
+    return examine(1, Tail(), captured, "", 0)
+
+
+def _is_a_complaint(printed: Evidence) -> bool:
+    return printed.text.startswith(LAST_OUTPUT) and not is_a_wrappers(printed.error)

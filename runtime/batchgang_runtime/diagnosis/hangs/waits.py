@@ -1,17 +1,13 @@
-"""Who waits for whom, and whether the job has hung: pure functions of what the nodes saw."""
+"""Who waits for whom: pure functions of what the nodes saw."""
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
-from batchgang_runtime.protocol.probe import Wait, unpack
-
-_PAIRWISE = ("send", "recv", "batch_isend_irecv", "coalesced")
+from batchgang_runtime.protocol.probe import BACKWARD, Wait, unpack
 
 
 class Waiter(NamedTuple):
@@ -26,15 +22,21 @@ class Kind(Enum):
     ABSENT = auto()  # they have not come to it
     AHEAD = auto()  # they have gone past it
     ALL_ARRIVED = auto()  # nobody is missing, and still it does not finish
+    DEADLOCK = auto()  # they wait for each other in sends and receives
     CROSSED = auto()  # they wait in another group, for those who wait for them
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     kind: Kind
-    waiters: Sequence[Waiter]  # the victims, all in one operation
+    waiters: Sequence[Waiter]  # the victims, all in one operation unless it is a deadlock
     culprits: Sequence[int] = ()
     rivals: Sequence[Waiter] = ()  # the culprits' own operation, if they are in one
+    is_tie: bool = False  # the waiters may as well be the ones at fault
+
+    @property
+    def suspects(self) -> list[int]:
+        return sorted({*self.culprits, *(_ranks(self.waiters) if self.is_tie else ())})
 
     @property
     def shapes_differ(self) -> bool:
@@ -61,46 +63,66 @@ def diagnose(views: Mapping[int, RankView]) -> Diagnosis | None:
     return min(found, key=lambda each: (each.kind.value, -len(each.waiters)), default=None)
 
 
-def stalled_s(views: Sequence[RankView], diagnosis: Diagnosis) -> float:
-    """For how long the whole job has made no progress."""
-    may_be_large = diagnosis.kind in (Kind.AHEAD, Kind.ALL_ARRIVED)
-
-    def of(view: RankView) -> float:
-        if view.state in (hangs.EXITED, hangs.FAILED):
-            return view.unchanged_s
-        if not any(each.certain for each in view.waits):
-            return min(view.unchanged_s, view.idle_s)
-        # It may spin, as under NCCL. But a collective that all have joined may just be large.
-        return min(view.unchanged_s, view.dry_s if may_be_large else math.inf)
-
-    return min(map(of, views))
-
-
 def _diagnose_group(waiters: Sequence[Waiter], views: Mapping[int, RankView]) -> Diagnosis:
     numbers = [each.wait.number for each in waiters if each.wait.number is not None]
     number = min(numbers, default=None)
     here = [each for each in waiters if each.wait.number in (number, None)]
+    if pairwise := [each for each in here if each.wait.is_pairwise]:
+        return _diagnose_pairs(pairwise, here, views)
     camps = _camps(here)
     victims, wait = camps[0], camps[0][0].wait
-    pairwise = any(each.wait.op.startswith(_PAIRWISE) for each in here)
+    if len(camps) > 1:
+        rivals = [each for camp in camps[1:] for each in camp]
+        is_tie = _standing(camps[0]) == _standing(camps[1])
+        return Diagnosis(Kind.MISMATCH, victims, _ranks(rivals), camps[1], is_tie)
 
     present = {each.view.rank for each in here}
     others = [rank for rank in unpack(wait.members) if rank not in present]
     past = [rank for rank in others if rank in views and _has_reached(views[rank], wait, number)]
-    missing = sorted(set(others) - set(past))
-    absent = [rank for rank in missing if rank not in views or not views[rank].waits]
-
-    if len(camps) > 1 and not (pairwise and missing):
-        rivals = [each for camp in camps[1:] for each in camp]
-        return Diagnosis(Kind.MISMATCH, victims, _ranks(rivals), camps[1])
-    if absent:
-        return Diagnosis(Kind.ABSENT, victims, absent)
-    if missing:
-        elsewhere = [Waiter(views[rank], views[rank].waits[0]) for rank in missing]
-        return Diagnosis(Kind.CROSSED, victims, missing, _camps(elsewhere)[0])
+    if missing := sorted(set(others) - set(past)):
+        return _diagnose_missing(victims, missing, views)
     if past and len(past) <= len(here):  # else it is the few left behind whose data never came
         return Diagnosis(Kind.AHEAD, victims, past)
     return Diagnosis(Kind.ALL_ARRIVED, victims)
+
+
+def _diagnose_missing(
+    victims: Sequence[Waiter], missing: Sequence[int], views: Mapping[int, RankView]
+) -> Diagnosis:
+    if absent := [rank for rank in missing if rank not in views or not views[rank].waits]:
+        return Diagnosis(Kind.ABSENT, victims, absent)
+    rivals = _camps([Waiter(views[rank], views[rank].waits[0]) for rank in missing])[0]
+    is_tie = len(rivals) == len(victims) == len(missing)
+    return Diagnosis(Kind.CROSSED, victims, missing, rivals, is_tie)
+
+
+def _diagnose_pairs(
+    pairwise: Sequence[Waiter], here: Sequence[Waiter], views: Mapping[int, RankView]
+) -> Diagnosis:
+    """A send or recv waits for its peer alone; where that is unknown, it may be any member."""
+    by_rank = {each.view.rank: each for each in here}
+    peers = {each.view.rank: each.wait.peer for each in pairwise}
+    awaited = {peer for peer in peers.values() if peer is not None}
+    if None in peers.values():
+        awaited.update(unpack(pairwise[0].wait.members))
+    if missing := sorted(awaited - by_rank.keys()):
+        victims = [each for each in pairwise if each.wait.peer in (None, *missing[:1])] or pairwise
+        return _diagnose_missing(_camps(victims)[0], missing, views)
+    if None in peers.values():
+        return Diagnosis(Kind.DEADLOCK, pairwise, _ranks(pairwise))
+    knot = [by_rank[rank] for rank in sorted(_knot(peers))]
+    is_matched = len(knot) == 2 and {each.wait.direction for each in knot} == {"send", "recv"}
+    return Diagnosis(Kind.DEADLOCK, knot, [] if is_matched else _ranks(knot))
+
+
+def _knot(peers: Mapping[int, int | None]) -> list[int]:
+    """Follows who waits for whom: to a circle, or to one that waits for a rank in a collective."""
+    path = [min(peers)]
+    while (peer := peers.get(path[-1])) is not None:
+        if peer in path:
+            return path[path.index(peer) :]
+        path.append(peer)
+    return path[-2:]
 
 
 def _has_reached(view: RankView, wait: Wait, number: int | None) -> bool:
@@ -115,12 +137,14 @@ def _camps(waiters: Sequence[Waiter]) -> list[list[Waiter]]:
     for each in waiters:
         wait = each.wait
         camps[(wait.op, wait.shape) if recorded else each.view.call or wait.op].append(each)
+    return sorted(camps.values(), key=_standing)
 
-    def standing(camp: Sequence[Waiter]) -> tuple[int, bool, bool]:
-        # In a tie, trust the training step over a call that the script makes by itself.
-        return -len(camp), bool(camp[0].view.call), camp[0].wait.op != "all_reduce"
 
-    return sorted(camps.values(), key=standing)
+def _standing(camp: Sequence[Waiter]) -> tuple[bool, int, bool, bool]:
+    # Among as many, trust the training step over a call that the script makes by itself.
+    view, wait = camp[0]
+    is_cleaning_up = all(each.view.handling for each in camp)
+    return is_cleaning_up, -len(camp), not view.stack.endswith(BACKWARD), wait.op != "all_reduce"
 
 
 def _ranks(waiters: Iterable[Waiter]) -> list[int]:

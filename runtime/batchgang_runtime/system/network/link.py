@@ -1,6 +1,7 @@
 """One control connection: framed messages, and heartbeats in both directions."""
 
 import asyncio
+import math
 
 from batchgang_runtime.protocol import wire
 from batchgang_runtime.protocol.control import Heartbeat
@@ -8,14 +9,18 @@ from batchgang_runtime.protocol.wire import Envelope, Message, ProtocolError
 from batchgang_runtime.system.tasks import now
 
 _BEATS_PER_TIMEOUT = 5
+_WAKING_S = 5.0  # in which a process that has stood still finds that its peers have gone
 _BEAT_RANGE_S = (0.02, 3.0)
 _HEARTBEAT = wire.encode(Heartbeat())  # a main node has a thousand to send and read
 
 
 class LinkLostError(Exception):
-    def __init__(self, how: str, silent_since: float | None = None) -> None:
+    def __init__(
+        self, how: str, silent_since: float | None = None, own_pause_s: float = 0.0
+    ) -> None:
         super().__init__(how)
         self.silent_since = silent_since  # when the first heartbeat was missed
+        self.own_pause_s = own_pause_s  # if this end had just stood still for too long
 
 
 class Link:
@@ -24,7 +29,12 @@ class Link:
         self._writer = writer
         self._beat: asyncio.TimerHandle | None = None
         self._missed_beats = 0
-        self._heard_at = now()
+        self._heard_at = self._beat_at = now()
+        self._peer_timeout_s = math.inf
+        self._pause = (
+            -math.inf,
+            0.0,
+        )  # when this process last woke from a long one, and its length
         self._silence: LinkLostError | None = None
         # None on the main node's link to itself, which is no TCP connection.
         self.local_address = _host(writer.get_extra_info("sockname"))
@@ -54,9 +64,10 @@ class Link:
             raise LinkLostError(f"it sent a bad message ({error})") from None
         except (asyncio.IncompleteReadError, OSError):
             self.close()
-            raise self._silence or LinkLostError("its connection closed") from None
+            raise self._silence or self._why_closed() from None
 
     def keep_alive(self, timeout_s: float, peer_timeout_s: float) -> None:
+        self._peer_timeout_s, self._beat_at = peer_timeout_s, now()
         shortest, longest = _BEAT_RANGE_S
         interval_s = min(timeout_s, peer_timeout_s) / _BEATS_PER_TIMEOUT
         interval_s = max(shortest, min(interval_s, longest))
@@ -64,6 +75,7 @@ class Link:
         # Counting our own beats, not seconds, keeps a suspended or starved process from
         # blaming its peers for the time that it was away.
         def beat() -> None:
+            self._note_own_pause()
             if self._missed_beats * interval_s >= timeout_s:
                 how = f"it was silent for {timeout_s:g} s"
                 self._silence = LinkLostError(how, self._heard_at + interval_s)
@@ -79,6 +91,17 @@ class Link:
         if self._beat:
             self._beat.cancel()
         self._writer.close()
+
+    def _note_own_pause(self) -> None:
+        if now() - self._beat_at >= self._peer_timeout_s:
+            self._pause = now(), now() - self._beat_at
+        self._beat_at = now()
+
+    def _why_closed(self) -> LinkLostError:
+        self._note_own_pause()
+        woke_at, pause_s = self._pause
+        own_pause_s = pause_s if now() - woke_at < _WAKING_S else 0.0
+        return LinkLostError("its connection closed", own_pause_s=own_pause_s)
 
 
 def _host(name: object) -> str | None:

@@ -13,6 +13,7 @@ from batchgang_runtime.system.output.writer import Writer
 STDOUT, STDERR = 1, 2
 
 WAIT_FOR_READER = "BATCHGANG_WAIT_FOR_READER"
+_MOST_KEPT_WARNINGS = 100
 _STALL_S, _FLUSH_S = 15.0, 60.0
 _HURRIED_STALL_S, _HURRIED_FLUSH_S = 2.0, 5.0
 
@@ -29,6 +30,7 @@ class Console:
         self._writers = {STDOUT: errors if shared else Writer(STDOUT, stall_s), STDERR: errors}
         plain = environ.get("NO_COLOR") or environ.get("TERM") == "dumb"
         self._colour = {fd: os.isatty(fd) and not plain for fd in self._writers}
+        self.warnings: list[str] = []  # the first of them, for the report
         self._warned: set[str] = set()
 
     def say(self, text: str, tag: str | None = None) -> None:
@@ -37,6 +39,8 @@ class Console:
 
     def warn(self, text: str) -> None:
         self.say(tags.WARNING + text)
+        if len(self.warnings) < _MOST_KEPT_WARNINGS:
+            self.warnings.append(text.partition("\n")[0])
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned:

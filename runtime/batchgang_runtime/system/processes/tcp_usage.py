@@ -7,23 +7,25 @@ import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from batchgang_runtime.diagnosis.hangs.activity import Traffic
+
 # From linux/sock_diag.h, linux/inet_diag.h and linux/tcp.h.
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _INFO, _ESTABLISHED = 2, 1 << 1
 _HEADER, _SOCKET_BYTES, _INODE_AT, _BYTES_ACKED_AT = struct.Struct("IHHII"), 72, 68, 120
 
 
-def tcp_bytes(pids: Collection[int], except_port: int) -> int:
-    """On these processes' open connections; 0 where the kernel does not tell."""
+def read_traffic(pids: Collection[int], except_port: int) -> Traffic:
+    """On these processes' open connections; none where the kernel does not tell."""
     owned = {inode for pid in pids for inode in _socket_inodes(pid)}
-    total = 0
+    moved = {}
     for family in (socket.AF_INET, socket.AF_INET6) if owned else ():
         with contextlib.suppress(OSError, struct.error):
             for record in _connections(family):
-                is_owned = struct.unpack_from("I", record, _INODE_AT)[0] in owned
-                if is_owned and except_port not in struct.unpack_from("!HH", record, 4):
-                    total += _bytes_moved(record)
-    return total
+                [inode] = struct.unpack_from("I", record, _INODE_AT)
+                if inode in owned and except_port not in struct.unpack_from("!HH", record, 4):
+                    moved[inode] = _bytes_moved(record)
+    return Traffic(sum(moved.values()), frozenset(moved))
 
 
 def _socket_inodes(pid: int) -> Iterator[int]:

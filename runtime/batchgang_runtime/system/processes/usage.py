@@ -12,9 +12,9 @@ _HOUSEKEEPING = (_STORE, b"gloo_tcp_loop", b"pt_gloo", b"pt_nccl", b"NCCL", b"cu
 _COUNTERS = (b"rchar:", b"wchar:", b"read_bytes:", b"write_bytes:")
 
 
-def read_usage(pids: Collection[int], probe_threads: Collection[int]) -> Usage | None:
+def read_usage(pids: Collection[int], probe_threads: Collection[int], trainer: int) -> Usage | None:
     """None where the system does not tell."""
-    ticks = least = most = bulk = 0
+    ticks = own_ticks = least = most = bulk = main = 0
     on_disk = False
     try:
         for pid in pids:
@@ -32,13 +32,18 @@ def read_usage(pids: Collection[int], probe_threads: Collection[int]) -> Usage |
             bulk += total - _bytes(
                 *(each for each in housekeeping if threads[each][0].startswith(_STORE))
             )
-            ticks += sum(map(int, _stat(process)[1][11:15]))
-            ticks -= sum(int(tick) for each in housekeeping for tick in threads[each][1][11:13])
+            user, system, *of_ended_children = map(int, _stat(process)[1][11:15])
+            own = user + system
+            own -= sum(int(tick) for each in housekeeping for tick in threads[each][1][11:13])
+            ticks += own + sum(of_ended_children)
+            if pid == trainer:
+                own_ticks, main = own, _bytes(process / "task" / process.name)
             on_disk |= any(fields[0] == b"D" for _, fields in threads.values())
     except (OSError, ValueError, IndexError):  # also when a thread has just ended: it is alive
         return None
-    cpu_s = ticks / os.sysconf("SC_CLK_TCK")
-    return Usage(frozenset(pids), cpu_s, least, most, bulk, on_disk)
+    tick_s = 1 / os.sysconf("SC_CLK_TCK")
+    cpu_s, own_cpu_s = ticks * tick_s, own_ticks * tick_s
+    return Usage(frozenset(pids), cpu_s, least, most, bulk, on_disk, own_cpu_s, main)
 
 
 def is_suspended(pid: int) -> bool:

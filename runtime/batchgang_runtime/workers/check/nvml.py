@@ -1,17 +1,25 @@
 """The health of this node's GPUs, from NVML. Whatever a GPU or driver lacks is skipped."""
 
+import contextlib
+import ctypes
 import importlib
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from batchgang_runtime.model.variables import VISIBLE_DEVICES
 from batchgang_runtime.protocol.check import GpuHealth
+from batchgang_runtime.protocol.training import GpusRead, Xid
+from batchgang_runtime.protocol.wire import Send
 
 _SLOWDOWNS = {0x8: "hardware", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
 _MOST_NVLINKS = 36
 # Of nvmlReturn_t. Asking for a link that a GPU does not have is an invalid argument.
 _LACKING = (2, 3, 4, 13)  # invalid argument, not supported, no permission, no such function
 _BROKEN = {15: "is lost: it has fallen off the bus", 16: "needs a reset"}
+_TIMED_OUT = 10
+_EVENT_WAIT_MS = 5000
+_LINKS_UP = "NVLinks up"
 
 
 def read_health(environ: Mapping[str, str]) -> GpuHealth:
@@ -28,6 +36,27 @@ def read_health(environ: Mapping[str, str]) -> GpuHealth:
         return GpuHealth(error=f"NVML said: {error}"[:300])
 
 
+def health_since(before: GpuHealth, now: GpuHealth) -> GpusRead:
+    """A link that was down from the start is a doubt, but one that went down is a fault."""
+    lost_links = [each for each in now.doubts if _LINKS_UP in each and each not in before.doubts]
+    new = [each for each in now.faults if each not in before.faults] + lost_links
+    old = [each for each in now.faults if each in before.faults]
+    error = now.error or ("" if now.driver else "nvidia-ml-py is not installed")
+    return GpusRead(tuple(new), tuple(old), error)
+
+
+def watch_xids(environ: Mapping[str, str], tell: Send) -> None:
+    """Tells each Xid once for each GPU. Returns only if NVML has no events to give."""
+    with contextlib.suppress(Exception):
+        nvml: Any = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+        told = set()
+        for xid in _Reading(nvml).xids(environ.get(VISIBLE_DEVICES, "")):
+            if xid not in told:
+                told.add(xid)
+                tell(xid)
+
+
 class _Reading:
     def __init__(self, nvml: Any) -> None:
         self._nvml = nvml
@@ -36,22 +65,40 @@ class _Reading:
         self._error = ""
 
     def of_gpus(self, mask: str) -> GpuHealth:
-        """NVML ignores the mask, but a GPU that the job does not use is not its concern."""
         driver = str(self._nvml.nvmlSystemGetDriverVersion())
-        entries = tuple(filter(None, map(str.strip, mask.split(","))))
-        links = {}
-        for index in range(self._nvml.nvmlDeviceGetCount()):
-            if not entries or str(index) in entries or self._uuid(index).startswith(entries):
-                gpu = self._ask(index, "nvmlDeviceGetHandleByIndex", index)
-                if gpu is not None:
-                    links[index] = self._read(index, gpu)
+        links = {index: self._read(index, gpu) for index, gpu in self._gpus(mask)}
         most = max(links.values(), default=0)
         self._doubts += [
-            f"GPU {i} has {n} of {most} NVLinks up" for i, n in links.items() if n < most
+            f"GPU {i} has {n} of {most} {_LINKS_UP}" for i, n in links.items() if n < most
         ]
         return GpuHealth(
             tuple(dict.fromkeys(self._faults)), tuple(self._doubts), driver, self._error
         )
+
+    def xids(self, mask: str) -> Iterator[Xid]:
+        nvml, events = self._nvml, self._nvml.nvmlEventSetCreate()
+        kind = nvml.nvmlEventTypeXidCriticalError
+        indexes = {}
+        for index, gpu in self._gpus(mask):
+            self._ask(index, "nvmlDeviceRegisterEvents", gpu, kind, events)
+            indexes[_address(gpu)] = index
+        while True:
+            try:
+                event = nvml.nvmlEventSetWait(events, _EVENT_WAIT_MS)
+            except nvml.NVMLError as error:
+                time.sleep(0 if error.value == _TIMED_OUT else 1)
+            else:
+                if (index := indexes.get(_address(event.device), -1)) >= 0:
+                    yield Xid(index, int(event.eventData))
+
+    def _gpus(self, mask: str) -> Iterator[tuple[int, object]]:
+        """NVML ignores the mask, but a GPU that the job does not use is not its concern."""
+        entries = tuple(filter(None, map(str.strip, mask.split(","))))
+        for index in range(self._nvml.nvmlDeviceGetCount()):
+            if not entries or str(index) in entries or self._uuid(index).startswith(entries):
+                gpu = self._ask(index, "nvmlDeviceGetHandleByIndex", index)
+                if gpu is not None:
+                    yield index, gpu
 
     def _read(self, index: int, gpu: object) -> int:
         """Returns the number of its NVLinks that are up."""
@@ -90,3 +137,8 @@ class _Reading:
             return str(self._nvml.nvmlDeviceGetUUID(self._nvml.nvmlDeviceGetHandleByIndex(index)))
         except self._nvml.NVMLError:  # if it is one of the job's, torch will fail to open it
             return ""
+
+
+def _address(handle: Any) -> int | None:
+    """Handles of one GPU are different objects. A lost GPU no longer answers for its index."""
+    return ctypes.cast(handle, ctypes.c_void_p).value

@@ -1,0 +1,137 @@
+"""Whether a GPU or its host, and not the script, is what ended the ranks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from batchgang_runtime.diagnosis import blame
+from batchgang_runtime.diagnosis.events import Event, NodeLost, NodeSignalled, RankExit
+from batchgang_runtime.diagnosis.exits.gpu_errors import (
+    HARDWARE,
+    HARDWARE_FIX,
+    MAY_BE_HARDWARE,
+    SERIOUS_XIDS,
+)
+from batchgang_runtime.diagnosis.exits.known_errors import KNOWN_ERRORS, recognise
+from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
+from batchgang_runtime.model.phrases import numbered, shorten, signal_name
+from batchgang_runtime.model.verdict import GPU_HEALTH, Cause, Note, Outcome, Verdict, bad_node
+from batchgang_runtime.protocol.training import GpusRead, Xid
+
+_OF_THE_COMMAND = (Outcome.FAILED, Outcome.HUNG)
+# A GPU that stops leaves its own ranks and their peers waiting alike, so these may name anyone.
+_OF_WAITING = (Cause.HANG, Cause.COLLECTIVE_TIMEOUT, Cause.PEER_LOST, Cause.RANK_STOPPED_ANSWERING)
+_MOST_FAULTS = 3
+
+
+@dataclass
+class GpuRecord:
+    """What the nodes' drivers have said during one start of the ranks, by node."""
+
+    xids: dict[int, list[Xid]] = field(default_factory=dict)  # only serious ones
+    readings: dict[int, GpusRead] = field(default_factory=dict)
+
+    def add_xid(self, node: int, xid: Xid) -> None:
+        if xid.code in SERIOUS_XIDS:
+            self.xids.setdefault(node, []).append(xid)
+
+    def new_faults(self) -> dict[int, list[str]]:
+        faults = {node: list(map(describe_xid, xids)) for node, xids in self.xids.items()}
+        for node, reading in self.readings.items():
+            faults.setdefault(node, []).extend(reading.new_faults)
+        return {node: found for node, found in faults.items() if found}
+
+
+def describe_xid(xid: Xid) -> str:
+    return f"GPU {xid.gpu} reported Xid {xid.code}"
+
+
+def with_gpu_faults(
+    verdict: Verdict, events: Sequence[Event], survey: SurveyResult, gpus: GpuRecord
+) -> Verdict:
+    faults = gpus.new_faults()
+    if verdict.outcome not in _OF_THE_COMMAND:
+        return verdict.with_notes(*_other_faults(faults))
+    if errors := list(_hardware_errors(events, survey)):
+        node, said, evidence = errors[0]
+        evidence = "\n".join([evidence, *(f"NVML: {each}" for each in faults.get(node, ()))])
+        nodes = {node for node, *_ in errors}
+        return bad_node(Cause.GPU_FAULT, said, nodes, HARDWARE_FIX, evidence.strip())
+    crash = blame.culprits_exit(verdict, events)
+    suspects_a_gpu = crash is not None and crash.report.known_error in MAY_BE_HARDWARE
+    if not suspects_a_gpu and verdict.cause not in _OF_WAITING:
+        culprits = {each.node for each in verdict.culprits}
+        blamed = {node: found for node, found in faults.items() if node in culprits}
+    elif crash and suspects_a_gpu and (old := gpus.readings.get(crash.node, GpusRead()).old_faults):
+        blamed = {crash.node: list(old)} | faults
+    else:
+        blamed = faults
+    if blamed:
+        return _blaming(blamed, verdict)
+    reading = [_clean_reading(crash.node, gpus)] if crash and suspects_a_gpu else []
+    return verdict.with_notes(*reading, *_other_faults(faults))
+
+
+def with_later_loss(verdict: Verdict, events: Sequence[Event], could_restart: bool) -> Verdict:
+    """A host that is dying often takes a rank first. A loss also rules out a restart here."""
+    if verdict.outcome not in _OF_THE_COMMAND:
+        return verdict
+    culprits = {each.node for each in verdict.culprits}
+    for each in events:
+        if isinstance(each, NodeLost | NodeSignalled) and (each.node in culprits or could_restart):
+            is_lost = isinstance(each, NodeLost)
+            how = (
+                f"was lost: {each.how}"
+                if isinstance(each, NodeLost)
+                else f"got {signal_name(each.number)}"
+            )
+            advice = (
+                "A failing host can look just like this, so the job may pass on another."
+                if each.node in culprits
+                else "The ranks could not be restarted without that node, so run the job again."
+            )
+            summary = f"{verdict.summary}; then node {each.node} ({each.address}) {how}"
+            cause = Cause.NODE_LOST if is_lost else Cause.NODE_SIGNALLED
+            return bad_node(cause, summary, [each.node], advice, verdict.evidence)
+    return verdict
+
+
+def _hardware_errors(
+    events: Sequence[Event], survey: SurveyResult
+) -> Iterator[tuple[int, str, str]]:
+    """Each is a node, a summary and evidence. A rank that is stuck may not have printed its own."""
+    exits = sorted((each for each in events if isinstance(each, RankExit)), key=lambda e: e.onset)
+    for each in exits:
+        report = each.report
+        if report.known_error in HARDWARE and (each.failed or report.uncaught):
+            error = report.error or KNOWN_ERRORS[report.known_error].cause
+            yield each.node, _failed_under(each.node, each.true_rank, error), report.evidence
+    for node, views in survey.by_node.items():
+        for view in views:
+            if recognise(error := view.error or view.handling, "") in HARDWARE:
+                yield node, _failed_under(node, view.rank, error), view.stack
+
+
+def _failed_under(node: int, rank: int, error: str) -> str:
+    return f"a GPU of node {node} failed under rank {rank}: {shorten(error, 300)}"
+
+
+def _blaming(faults: Mapping[int, Sequence[str]], verdict: Verdict) -> Verdict:
+    node, *others = sorted(faults)
+    also = f" ({numbered('node', others)} too)" if others else ""
+    found = "; ".join(faults[node][:_MOST_FAULTS])
+    summary = f"on node {node}, {found}{also}; {verdict.summary}"
+    return bad_node(Cause.GPU_FAULT, summary, faults, HARDWARE_FIX, verdict.evidence)
+
+
+def _clean_reading(node: int, gpus: GpuRecord) -> Note:
+    reading = gpus.readings.get(node, GpusRead(error="it has none"))
+    if reading.error:
+        return Note(GPU_HEALTH, f"The GPUs of node {node} could not be asked: {reading.error}.")
+    return Note(GPU_HEALTH, f"NVML shows no fault in the GPUs of node {node}.")
+
+
+def _other_faults(faults: Mapping[int, Sequence[str]]) -> list[Note]:
+    return [
+        Note(GPU_HEALTH, f"Also, on node {node}, {'; '.join(faults[node][:_MOST_FAULTS])}.")
+        for node in sorted(faults)[:_MOST_FAULTS]
+    ]

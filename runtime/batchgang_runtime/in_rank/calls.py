@@ -1,0 +1,65 @@
+"""What a thread's stack shows of its waiting for peers."""
+
+import dis
+import functools
+from collections.abc import Sequence
+from types import CodeType, FrameType
+
+from batchgang_runtime.protocol.probe import BACKWARD, INIT
+
+COLLECTIVES = {
+    *(INIT, "barrier", "broadcast", "reduce", "gather", "scatter"),
+    *("all_reduce", "all_reduce_coalesced", "all_to_all", "all_to_all_single"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_coalesced"),
+    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
+    *("_verify_param_shape_across_processes", "_sync_params_and_buffers"),  # as DDP starts
+}
+# These wait for peers too, but torch does not count them, or they also compute.
+_OTHER_CALLS = {
+    *("send", "recv", "send_object_list", "recv_object_list", "batch_isend_irecv"),
+    *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
+    *("monitored_barrier", "new_group", "split_group", "destroy_process_group"),
+}
+_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
+_WHERE_TORCH_WAITS = ("torch/distributed/", "torch/nn/parallel/", "torch/_ops.py")
+
+
+def distributed_call(stack: Sequence[FrameType]) -> FrameType | None:
+    """The outermost call of torch.distributed that waits for peers."""
+    for frame in stack:
+        name = frame.f_code.co_name
+        known = name in COLLECTIVES or name in _OTHER_CALLS
+        if known and frame.f_code.co_filename.endswith(_FILES):
+            return frame
+    return None
+
+
+def is_in_backward(stack: Sequence[FrameType]) -> bool:
+    return bool(stack) and stack[-1].f_code.co_name == BACKWARD
+
+
+def is_in_work_wait(stack: Sequence[FrameType]) -> bool:
+    """`Work.wait()` is written in C++ and has no frame, so its caller's instruction must tell."""
+    return bool(stack) and _calls_wait(stack[-1].f_code, stack[-1].f_lasti)
+
+
+def may_poll(stack: Sequence[FrameType]) -> bool:
+    """Whether it may be in a loop that ends only when an asynchronous operation does."""
+    return any("is_completed" in each.f_code.co_names for each in stack)
+
+
+def may_be_held_by_gloo(stack: Sequence[FrameType]) -> bool:
+    """Unlike NCCL's, an operation of gloo holds a thread only where that asks for its result."""
+    if not stack or any(each in stack[-1].f_code.co_filename for each in _WHERE_TORCH_WAITS):
+        return True
+    return is_in_backward(stack) or is_in_work_wait(stack) or may_poll(stack)
+
+
+@functools.lru_cache(maxsize=64)
+def _calls_wait(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` is the call in `x.wait()`, and x is not `os`."""
+    before = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    if not before or "CALL" not in before[-1].opname:
+        return False
+    loaded = [each.argval for each in before[-8:] if each.opname.startswith("LOAD_")]
+    return loaded[-1:] == ["wait"] and loaded[-2:-1] != ["os"]

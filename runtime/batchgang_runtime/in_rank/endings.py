@@ -1,0 +1,87 @@
+"""What a rank's own process knows of its exceptions, and of what keeps it from exiting."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from types import FrameType
+
+from batchgang_runtime.model import stacks
+from batchgang_runtime.model.tracebacks import abridge_text
+
+TEXT_CHARACTERS = 8000
+_CAPTURED_CHARACTERS = 4000
+_NO_TROUBLE = (StopIteration, StopAsyncIteration, ImportError)
+_CLEAN_UP_OPERATIONS = 4
+
+
+def uncaught_exception() -> BaseException | None:
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, BaseException) or not error.__traceback__:
+        return None
+    # pytest and IPython set `last_value` too, for exceptions that they caught.
+    outermost = error.__traceback__.tb_frame
+    is_top = outermost.f_code.co_name in ("<module>", "_run_module_as_main")
+    return error if is_top and outermost.f_back is None else None
+
+
+def format_error(error: BaseException) -> str:
+    """With the end of what a failed subprocess said, if the script captured that."""
+    said = getattr(error, "stderr", None) if type(error).__module__ == "subprocess" else None
+    if isinstance(said, bytes):
+        said = said.decode(errors="replace")
+    text = abridge_text("".join(traceback.format_exception(error)), TEXT_CHARACTERS)
+    return f"{said[-_CAPTURED_CHARACTERS:]}\n{text}" if isinstance(said, str) and said else text
+
+
+def raised_at(error: BaseException) -> str:
+    steps = traceback.walk_tb(error.__traceback__)
+    return stacks.place_of([stacks.as_frame(*step) for step in steps])
+
+
+def handled_in(thread: int) -> BaseException | None:
+    """The exception whose `finally`, `except` or `__exit__` that thread is running."""
+    handled: object = sys._current_exceptions().get(thread)  # type: ignore[attr-defined,unused-ignore]
+    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+    return error if isinstance(error, BaseException) else None
+
+
+class CleanUps:
+    """Tells a clean-up from a script that has caught an exception and trains on in its handler."""
+
+    def __init__(self) -> None:
+        self._latest: object = None
+        self._issued_by_then = 0
+
+    def is_for(self, error: BaseException, issued: int) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, _NO_TROUBLE):
+            return False
+        # Keeping the exception itself would keep its frames' tensors.
+        if (which := (id(error), type(error), raised_at(error))) != self._latest:
+            self._latest, self._issued_by_then = which, issued
+        return issued - self._issued_by_then <= _CLEAN_UP_OPERATIONS
+
+
+def is_joining_threads(stack: Sequence[FrameType]) -> bool:
+    """Python's shutdown begins with this, and a stuck thread pool keeps it from going further."""
+    codes = (each.f_code for each in stack)
+    return any(c.co_name == "_shutdown" and c.co_filename.endswith("threading.py") for c in codes)
+
+
+def what_holds(stack: Sequence[FrameType], others: Mapping[int, FrameType]) -> str:
+    """Such as `thread prefetch at train.py:9`, for a process whose script has ended."""
+    if not is_joining_threads(stack):
+        return f"an exit handler at {_place(stack)}" if stack else ""
+    lasting = {
+        each.name: stacks.walk(others[each.ident or 0])
+        for each in threading.enumerate()
+        if each.ident in others and not each.daemon
+    }
+    if not lasting:
+        return "a thread"
+    name = max(lasting, key=lambda it: stacks.has_own_code(map(stacks.as_frame, lasting[it])))
+    return f"thread {name[:60]} at {_place(lasting[name])}"
+
+
+def _place(stack: Sequence[FrameType]) -> str:
+    return stacks.place_of(list(map(stacks.as_frame, stack)))
