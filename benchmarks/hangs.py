@@ -13,7 +13,7 @@ from statistics import median
 
 from results import judge, machine, spread
 from support.gang import NO_CHECK, Gang, exit_codes, script
-from support.hang_stories import STORIES
+from support.hang_stories import STORIES, summary_of
 
 HANG_TIMEOUT_S = 3
 MOST_OVERHEAD = 1.02
@@ -80,10 +80,10 @@ def overhead(rounds: int, steps: int) -> dict[str, bool]:
 
 
 def is_named(story: str) -> bool:
-    ranks, said = STORIES[story]
+    ranks, _ = STORIES[story]
     command = script("hangs.py", story)
     code, summary, _ = run_job(ranks, command, f"--hang-timeout={HANG_TIMEOUT_S}")
-    right = (code, summary) == (124, f"rank {ranks - 1} (node {ranks - 1}) {said}")
+    right = (code, summary) == (124, summary_of(story))
     if not right:
         print(f"  {story}: exit {code}, {summary}", flush=True)
     return right

@@ -1,14 +1,13 @@
-"""Hangs and deaths, each in the last node. A known limit is reported as xfail, never as a pass."""
+"""Hangs and deaths, each in the last node."""
 
 import pickle
 import re
 import signal
-import time
 
 import pytest
 
 from support.gang import NO_CHECK, exit_codes, script
-from support.hang_stories import STORIES, line_of
+from support.hang_stories import line_of, summary_of
 
 variation = pytest.mark.variation
 GPU_TIMEOUT_S = 15  # ranks that take turns on a GPU are slow to connect
@@ -28,7 +27,7 @@ def assert_hung(gang, runs, story):
     last = len(runs) - 1
     assert exit_codes(runs) == [124] * len(runs), runs[0].output
     assert gang.blame == ("hung", 124, [(last, last)])
-    said = f"rank {last} (node {last}) {STORIES[story][1]}"
+    said = summary_of(story)
     assert comparable(gang, gang.report["summary"]) == comparable(gang, said)
 
 
@@ -37,26 +36,9 @@ def test_the_rank_that_is_waited_for_is_named(gang, story):
     assert_hung(gang, start(gang, 2, script("hangs.py", story)), story)
 
 
-@pytest.mark.parametrize(
-    ("story", "limit"),
-    [
-        ("recv", "a rank that spins in recv seems to work"),
-        pytest.param("after a send", "sends and collectives share a counter", marks=variation),
-    ],
-)
-def test_a_hang_in_a_pipeline_is_named(gang, story, limit):
-    runs = start(gang, 2, script("hangs.py", story))
-    if gang.on_gpu:
-        runs[1].wait_for("] going wrong")
-        deadline = time.monotonic() + 2 * GPU_TIMEOUT_S + 5
-        while runs[0].process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.1)
-        if runs[0].process.poll() is None:
-            runs[0].signal(signal.SIGTERM)
-            exit_codes(runs)
-            if gang.blame[0] != "hung":
-                pytest.xfail(f"known limit: the hang was not stopped, as under NCCL {limit}")
-    assert_hung(gang, runs, story)
+@pytest.mark.parametrize("story", ["recv", pytest.param("after a send", marks=variation)])
+def test_a_hang_in_a_pipeline_is_named(gang, story):
+    assert_hung(gang, start(gang, 2, script("hangs.py", story)), story)
 
 
 def test_an_extra_collective_is_named_with_its_line_and_its_evidence_is_kept(gang):
@@ -119,14 +101,12 @@ def test_when_torchs_timeout_fires_first_the_verdict_still_names_the_sleeper(gan
     assert " in go_wrong" in gang.report["stacks"]
 
 
-@pytest.mark.gpu
 def test_a_hang_timeout_as_long_as_torchs_ends_the_job_as_hung(gang):
-    runs = start(gang, 2, script("hangs.py", "asleep", GPU_TIMEOUT_S))
-    exit_codes(runs)
-    assert gang.blame[2] == [(1, 1)], runs[0].output
-    if "torch's timeout fired" in gang.report["summary"]:
-        pytest.xfail("known limit: with equal timeouts, as by default, torch's fires first")
-    assert gang.blame[:2] == ("hung", 124)
+    timeout_s = GPU_TIMEOUT_S if gang.on_gpu else 8
+    command = script("hangs.py", "asleep", timeout_s)
+    runs = gang.nodes(2, command, *NO_CHECK, "--hang-timeout", str(timeout_s))
+    assert exit_codes(runs) == [124, 124], runs[0].output
+    assert gang.blame == ("hung", 124, [(1, 1)])
 
 
 @pytest.mark.gpu

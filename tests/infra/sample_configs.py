@@ -65,6 +65,7 @@ OWN = config(
             capacity_wait_minutes=30,
             root_disk_gib=900,
             min_bandwidth=2.5,
+            idle_timeout="1h 30m",
             ami="ami-0123456789abcdef0",
         ),
         "metal": fleet("g4dn.metal", iommu="off", efa=False),

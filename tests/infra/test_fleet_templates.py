@@ -234,6 +234,8 @@ def test_a_fleets_options_reach_its_resources():
     assert fleet.host["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] == 900
     assert "kernel_arguments=iommu=pt\n" in fleet.host["UserData"]["Fn::Base64"]
     assert fleet.variables["BATCHGANG_MIN_BANDWIDTH"] == "2.5"
+    assert fleet.variables["BATCHGANG_IDLE_TIMEOUT"] == "5400"
+    assert "BATCHGANG_IDLE_TIMEOUT" not in synthesize(OWN).fleet("pooled").variables
     assert fleet.variables["BATCHGANG_IOMMU"] == "passthrough"
     unset = synthesize(OWN).fleet("pooled").compute["ScalingPolicy"]
     assert unset == {"MinScaleDownDelayMinutes": 0}

@@ -51,6 +51,30 @@ def receive():
         repeat(lambda: (far.send(bytes(4096)), near.recv(8192)))
 
 
+def make_short_connections():
+    """Each is over long before a node looks."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def ask():
+            with socket.create_connection(server.getsockname()), server.accept()[0]:
+                pass
+
+        repeat(ask, pause_s=0.5)
+
+
+def work_beside_an_open_collective():
+    """Rank 0 joins it only when rank 1 has finished."""
+    done = Path("slow-done")
+    if dist.get_rank() == 0:
+        while not done.exists():
+            time.sleep(0.2)
+    work = dist.all_reduce(torch.ones(1, device=device), async_op=True)
+    if dist.get_rank() == 1:
+        repeat(lambda: print(".")) if device == "cuda" else compute()
+        done.touch()
+    work.wait()
+
+
 backend = os.environ.get("TEST_BACKEND", "gloo")
 device = "cuda" if backend == "nccl" else "cpu"
 dist.init_process_group(backend)
@@ -61,13 +85,15 @@ for work in (
     write_in_a_thread,
     read_in_a_child,
     receive,
+    make_short_connections,
 ):
     model(torch.full([4], dist.get_rank() + 1.0, device=device)).sum().backward()
     getattr(torch, device).synchronize()
     if dist.get_rank() == 1:
         work()
     dist.barrier()
-assert model.module.weight.grad.tolist() == [[5 * 1.5] * 4]  # five steps of the ranks' mean
+assert model.module.weight.grad.tolist() == [[6 * 1.5] * 4]  # six steps of the ranks' mean
+work_beside_an_open_collective()
 print("trained on", dist.get_backend())
 del model
 time.sleep(SECONDS)  # both, so that nobody waits

@@ -8,6 +8,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 from datetime import timedelta
 
@@ -52,6 +53,11 @@ def go_wrong():
         dist.all_reduce(ones(4000)) or finish()  # at: shape
     elif story == "crossed":
         dist.all_reduce(ones(1), group=pair) or finish()  # at: crossed
+    elif story == "clean-up":
+        try:
+            raise ValueError("bad label")  # at: raise
+        finally:
+            dist.broadcast(ones(2**22), src=0) or finish()  # at: clean-up
     else:
         time.sleep(600)  # at: asleep
 
@@ -60,8 +66,17 @@ def pass_on():
     """From the last rank to rank 0, as in a pipeline."""
     if is_culprit:
         dist.send(ones(4), 0) or finish()
+    elif rank == 0 and story == "irecv":
+        dist.irecv(ones(4), size - 1).wait(), finish()  # at: irecv
     elif rank == 0:
         dist.recv(ones(4), size - 1), finish()  # at: recv
+
+
+def spin():
+    """As NCCL's threads do while an operation is open."""
+    while True:
+        sum(range(100_000))
+        time.sleep(0.01)
 
 
 def step():
@@ -70,7 +85,7 @@ def step():
     elif story == "async":  # as under NCCL: the call returns, and a later line uses the CPU
         work = dist.all_reduce(ones(4), async_op=True)
         while not work.is_completed(): sum(range(100_000)), time.sleep(0.01)  # at: spin  # fmt: skip  # noqa: E501, E701
-    elif story == "recv":
+    elif story in ("recv", "irecv"):
         pass_on()
     else:
         if story == "subgroup" and rank >= size - 2:
@@ -86,6 +101,8 @@ eager = {"device_id": torch.device("cuda", 0)} if backend == "nccl" else {}
 dist.init_process_group(backend, timeout=timeout, **eager)  # at: init
 if story in ("subgroup", "crossed"):
     pair = dist.new_group([size - 2, size - 1])
+if story in ("recv", "irecv") and not is_culprit:
+    threading.Thread(target=spin, daemon=True).start()
 if story == "unequal batches":
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
 if sys.argv[2:]:  # only now, so that a slow start does not run into it

@@ -32,7 +32,13 @@ STORIES = {
         2, "called barrier at <barrier>", "1 rank waits in all_reduce #9", "backward"
     ),
     "async": _story(2, "is idle at <asleep>", at="spin"),
-    "recv": _story(2, "is idle at <asleep>", "1 rank waits in recv", "recv"),
+    "recv": _story(2, "is idle at <asleep>", "1 rank waits in recv from rank 1", "recv"),
+    "irecv": _story(2, "is idle at <asleep>", "1 rank waits in Work.wait", "irecv"),
+    "clean-up": _story(
+        2,
+        f"raised ValueError: bad label at {line_of('raise')}, and the clean-up is stuck: "
+        "{who} called broadcast at <clean-up>",
+    ),
     "after a send": _story(2, "is idle at <asleep>", "1 rank waits in all_reduce #4"),
     "subgroup": _story(
         2, "is idle at <asleep>", "1 rank waits in all_reduce #4 of ranks 0, 1", "subgroup"
@@ -41,3 +47,10 @@ STORIES = {
         3, "called all_reduce #1 of ranks 1, 2 at <crossed>", "2 ranks wait in all_reduce #4"
     ),
 }
+
+
+def summary_of(story, node=None):
+    """By default each rank has a node of its own."""
+    ranks, said = STORIES[story]
+    who = f"rank {ranks - 1} (node {ranks - 1 if node is None else node})"
+    return f"{who} {said.format(who=who)}"

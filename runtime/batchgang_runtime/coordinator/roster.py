@@ -50,6 +50,7 @@ class Roster:
         self._listener = Listener(network, own.nodes, self._admit, self._note_stranger)
         self._readers: list[asyncio.Task[None]] = []
         self._strangers = 0
+        self._heard_until_lost = False  # a node's connection closed while it still worked
 
     @property
     def complete(self) -> bool:
@@ -140,4 +141,11 @@ class Roster:
                 self._on_event(Fault(now() - lost.own_pause_s, verdict))
             at = lost.silent_since or now()
             silent = lost.silent_since is not None
-            self._on_event(NodeLost(at, node, self.address_of(node), str(lost), silent))
+            self._heard_until_lost |= not link.has_been_silent
+            address = self.address_of(node)
+            self._on_event(NodeLost(at, node, address, str(lost), silent, self._hears_no_one()))
+
+    def _hears_no_one(self) -> bool:
+        links = [each.link for node, each in self.members.items() if node != self._own.node]
+        is_silent = len(links) > 1 and all(link.has_been_silent for link in links)
+        return is_silent and not self._heard_until_lost

@@ -36,6 +36,7 @@ class NodeLost:
     address: str
     how: str
     silent: bool  # as opposed to a connection that closed
+    amid_silence: bool = False  # the main node was hearing nothing from any of several nodes
 
 
 @dataclass(frozen=True)

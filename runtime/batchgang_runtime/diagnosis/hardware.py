@@ -67,8 +67,9 @@ def with_gpu_faults(
         blamed = faults
     if blamed:
         return _blaming(blamed, verdict)
-    reading = [_clean_reading(crash.node, gpus)] if crash and suspects_a_gpu else []
-    return verdict.with_notes(*reading, *_other_faults(faults))
+    if crash and suspects_a_gpu and (reading := gpus.readings.get(crash.node)):
+        verdict = verdict.with_notes(_clean_reading(crash.node, reading))
+    return verdict.with_notes(*_other_faults(faults))
 
 
 def with_later_loss(verdict: Verdict, events: Sequence[Event], could_restart: bool) -> Verdict:
@@ -123,8 +124,7 @@ def _blaming(faults: Mapping[int, Sequence[str]], verdict: Verdict) -> Verdict:
     return bad_node(Cause.GPU_FAULT, summary, faults, HARDWARE_FIX, verdict.evidence)
 
 
-def _clean_reading(node: int, gpus: GpuRecord) -> Note:
-    reading = gpus.readings.get(node, GpusRead(error="it has none"))
+def _clean_reading(node: int, reading: GpusRead) -> Note:
     if reading.error:
         return Note(GPU_HEALTH, f"The GPUs of node {node} could not be asked: {reading.error}.")
     return Note(GPU_HEALTH, f"NVML shows no fault in the GPUs of node {node}.")

@@ -8,9 +8,10 @@ from types import FrameType
 
 from batchgang_runtime.model import stacks
 from batchgang_runtime.model.tracebacks import abridge_text
+from batchgang_runtime.protocol.probe import CAPTURED
 
 TEXT_CHARACTERS = 8000
-_CAPTURED_CHARACTERS = 4000
+_CAPTURED_CHARACTERS, _MOST_READ = 4000, 100_000
 _NO_TROUBLE = (StopIteration, StopAsyncIteration, ImportError)
 _CLEAN_UP_OPERATIONS = 4
 
@@ -31,7 +32,9 @@ def format_error(error: BaseException) -> str:
     if isinstance(said, bytes):
         said = said.decode(errors="replace")
     text = abridge_text("".join(traceback.format_exception(error)), TEXT_CHARACTERS)
-    return f"{said[-_CAPTURED_CHARACTERS:]}\n{text}" if isinstance(said, str) and said else text
+    if not said or not isinstance(said, str):
+        return text
+    return f"{CAPTURED}\n{abridge_text(said[-_MOST_READ:], _CAPTURED_CHARACTERS)}\n{text}"
 
 
 def raised_at(error: BaseException) -> str:

@@ -15,6 +15,7 @@ INIT = "init_process_group"
 BACKWARD = "_engine_run_backward"  # the innermost Python frame of a backward pass
 WORLD = "0"  # torch's name for the default group
 WORK_WAIT = "Work.wait"  # for an operation that no recorder shows, such as gloo's irecv
+CAPTURED = "What its subprocess had said:"  # begins an error whose child's output was captured
 DESTROY = "destroy_process_group"
 _PAIRWISE = ("send", "recv", "batch_isend_irecv", "coalesced", WORK_WAIT)
 

@@ -1,6 +1,9 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
@@ -95,3 +98,31 @@ def test_a_file_that_is_no_report_is_refused(tmp_path, change):
     (tmp_path / "r").write_text(json.dumps(json.loads(report().to_json()) | change))
     with pytest.raises(ConfigError):
         read_report(tmp_path / "r")
+
+
+def run_command(folder, *words, **streams):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+    argv = [sys.executable, "-m", "batchgang", *words]
+    return subprocess.run(argv, cwd=folder, text=True, timeout=60, **streams)
+
+
+def test_no_escape_code_in_a_report_reaches_the_terminal(tmp_path):
+    code = "\x1b]0;title\x07"
+    (tmp_path / "a.json").write_text(report(text=code).to_json())
+    (tmp_path / "b.json").write_text(json.dumps({"version": code}))
+    compared, refused = (
+        run_command(tmp_path, "compare", "a.json", n) for n in ("a.json", "b.json")
+    )
+    assert (compared.returncode, refused.returncode) == (0, 78)
+    for said in (compared.stdout, refused.stderr):
+        assert "\\x1b]0;title" in said and "\x1b" not in said
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux")
+def test_output_to_a_full_disk_is_an_error_and_no_traceback(tmp_path):
+    (tmp_path / "a.json").write_text(report().to_json())
+    with Path("/dev/full").open("w") as full:
+        done = run_command(tmp_path, "report", "a.json", stdout=full)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[0] == "cannot write the output: No space left on device"
+    assert len(done.stderr.splitlines()) == 2

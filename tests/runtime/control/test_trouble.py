@@ -147,7 +147,7 @@ def test_a_hang_gets_a_notice_and_then_ends_the_job(in_memory):
     job = in_memory(3).start().until_training()
     job.wait_in_collective(0, 1)
     job.advance(70)
-    assert "ranks have waited 60 s: rank 2 (node 2) is idle" in job.main.output
+    assert "ranks have waited 62 s: rank 2 (node 2) is idle" in job.main.output
     assert job.wait() == [124] * 3
     assert 600 < job.main.ended_at < 610
     assert (job.blame, job.cause) == (("hung", 124, [(2, 2)]), "hang")

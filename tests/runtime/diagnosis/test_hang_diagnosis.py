@@ -47,6 +47,13 @@ def pair(*members, **more):
     return wait(number=5, group=f"g{members}", members=members, **more)
 
 
+def p2p(op, peer=None, **more):
+    return view(wait(op, None, certain=False, peer=peer), **more)
+
+
+RAISED = {"handling": "ValueError: bad label at train.py:8", "line": 11}
+GONE = view(state=hangs.EXITED)
+
 CASES = {
     "an extra collective": (
         [WAITER, WAITER, view(wait("broadcast"), line=41), WAITER], [2],
@@ -91,6 +98,33 @@ CASES = {
         [WAITER] * 4, [], "4 ranks wait in all_reduce #118 at train.py:37, which no rank is"),
     "one never got its data": (
         [WAITER] + [view(wait(number=119), reached={"0": 119})] * 3, [], "no rank is missing"),
+    "a tie that nothing breaks": (
+        [view(wait("broadcast"), call="")] * 2 + [view(wait("barrier"))] * 2, [0, 1, 2, 3],
+        "while ranks 0, 1 (node 0) wait in broadcast #118 at train.py:37; nothing shows which"),
+    "two wait in each other's group": (
+        [view(pair(0, 1)), view(wait(group="other", members=(0, 1))), GONE, GONE], [0, 1],
+        "nothing shows which is out of step"),
+    "two send first, and the rest are no part of it": (
+        [p2p("send", 1), p2p("send", 0, line=10), view(wait("barrier")), SLEEPER], [0, 1],
+        "rank 0 (node 0) in send to rank 1 at train.py:37, rank 1 (node 0) in send to rank 0 at"),
+    "a third waits for two that both receive": (
+        [p2p("recv", 2), GONE, p2p("recv", 3), p2p("recv", 2)], [2, 3], "2 ranks wait for each"),
+    "a recv waits for its peer alone": (
+        [p2p("recv", 3), GONE, GONE, SLEEPER], [3], "1 rank waits in recv from rank 3"),
+    "its peer is in a collective": (
+        [p2p("recv", 1), *[view(wait("barrier"))] * 3], [0, 1], "rank 1 (node 0) in barrier #118"),
+    "a send and a recv that match": (
+        [p2p("send", 1), p2p("recv", 0), GONE, GONE], [], "2 ranks wait for each other"),
+    "all wait for a handle": ([p2p("Work.wait")] * 4, [0, 1, 2, 3], "in Work.wait at train.py:37"),
+    "a clean-up waits": (
+        [WAITER, view(wait("barrier"), **RAISED), WAITER, WAITER], [1],
+        "rank 1 (node 0) raised ValueError: bad label at train.py:8, and the clean-up is stuck"),
+    "most ranks raised": (
+        [WAITER, *[view(wait("barrier"), **RAISED)] * 3], [1, 2, 3], "(nodes 0, 1) raised"),
+    "its barrier passes for the others' all_reduce": (
+        [WAITER, WAITER, view(wait(), **RAISED), WAITER], [2], "rank 2 (node 1) raised ValueError"),
+    "a victim is handling an error": (
+        [view(wait(), **RAISED), WAITER, WAITER, SLEEPER], [3], "; rank 0 is handling ValueError"),
 }  # fmt: skip
 
 
@@ -108,6 +142,9 @@ def test_the_culprit_and_the_words(case):
     [
         ([WAITER] * 3 + [replace(SLEEPER, idle_s=2)], 2),
         ([replace(WAITER, idle_s=0, dry_s=0)] * 3 + [SLEEPER], LONG),  # they spin and print
+        ([replace(WAITER, still_s=1)] * 3 + [SLEEPER], 1),  # they work beside their collective
+        ([p2p("recv", still_s=LONG)] * 3 + [SLEEPER], LONG),
+        ([p2p("recv", still_s=2)] * 3 + [SLEEPER], 2),
         ([replace(WAITER, dry_s=3)] * 4, 3),  # a large collective on a slow link
         ([view(wait("recv", None, certain=False), idle_s=4)] * 3 + [SLEEPER], 4),
         ([view(pair(0, 1)), SLEEPER, *[view(pair(2, 3), unchanged_s=5)] * 2], 5),
@@ -136,6 +173,28 @@ def test_work_outside_a_launchers_workers_counts():
 def test_lightning_gets_its_own_advice(odd):
     odd = replace(odd, stack="lightning/pytorch/trainer/trainer.py:9 in save_checkpoint")
     assert "sync_dist=True" in examine(picture(*[WAITER] * 3, odd), LAYOUT).verdict.advice
+
+
+@pytest.mark.parametrize(
+    ("views", "advice"),
+    [
+        ([p2p("send", 1), p2p("send", 0)], "Each sends before it receives"),
+        ([p2p("recv", 1), p2p("recv", 0)], "Each receives before it sends"),
+        ([p2p("send", 1), p2p("recv", 0)], "tags and sizes"),
+        (
+            [view(wait("broadcast"), stack="a.py:1 in _sync_buffers"), view(wait("barrier"))],
+            "model.module",
+        ),
+    ],
+)
+def test_the_advice_fits_the_calls(views, advice):
+    assert advice in examine(picture(*views, GONE, GONE), LAYOUT).verdict.advice
+
+
+def test_a_deep_stack_is_shown_with_the_users_own_line():
+    stack = "\n".join(["train.py:9 in main", *(f"torch/a.py:{n} in f" for n in range(20))])
+    found = examine(picture(*[WAITER] * 3, replace(SLEEPER, stack=stack)), LAYOUT)
+    assert "  train.py:9 in main\n  torch/a.py:18 in f\n" in found.verdict.evidence
 
 
 def test_8000_ranks_with_stacks_of_their_own_give_a_short_verdict():

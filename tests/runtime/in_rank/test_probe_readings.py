@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchgang_runtime.in_rank.calls import is_in_work_wait
 from batchgang_runtime.in_rank.collectives import C10D, Collectives, read_recorders, recorder_dump
 from batchgang_runtime.in_rank.recorders import dump_recorders, turn_on_old_recorder
 from batchgang_runtime.in_rank.role import is_launcher
@@ -31,6 +32,9 @@ def entry(number, name="nccl:all_reduce", retired=False, pg_id=0, **more):
     }
 
 
+SENT = entry(6, "nccl:send 0->1", retired=True, is_p2p=True, p2p_seq_id=7)
+
+
 def dump(*entries, enqueued=9, completed=0):
     status = {"last_enqueued_collective": enqueued, "last_completed_collective": completed}
     return {"entries": entries, "pg_status": {"0": status, "1": status}}
@@ -46,6 +50,7 @@ def dump(*entries, enqueued=9, completed=0):
         (dump(entry(1, state="completed")), []),
         (dump(entry(1, "nccl:send 0->1"), entry(1, "nccl:coalesced", retired=True)), []),
         (dump(entry(1), enqueued=0), []),  # captured in a CUDA graph
+        (dump(SENT, entry(7), enqueued="7", completed="7"), [("all_reduce", 7, True)]),
         (dump(entry(1), entry(1, retired=True, pg_id=1)), []),  # the group was made anew
         (dump(entry(1, "gloo:reduce"), entry(2, "gloo:reduce", True)), [("reduce", 1, True)]),
         (dump(entry(1, "gloo:reduce", True), entry(2, "gloo:reduce", True), completed=1), []),
@@ -55,6 +60,35 @@ def dump(*entries, enqueued=9, completed=0):
 def test_only_what_is_truly_unfinished_is_a_wait(recorded, expected):
     waits = read_recorders([recorded], MEMBERS, {"0": 9}).waits
     assert [(each.op, each.number, each.certain) for each in waits] == expected
+
+
+def test_a_recorded_send_gives_its_peer_and_its_timeout():
+    recorded = dump(entry(1, "nccl:send 0->1", is_p2p=True, timeout_ms=600_000))
+    [wait] = read_recorders([recorded], {"0": pack([4, 6])}, {"0": 9}).waits
+    assert (wait.op, wait.peer, wait.timeout_s) == ("send", 6, 600)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_a_wait"),
+    [
+        ("work.wait()", True),
+        ("[each.wait() for each in [work]]", True),
+        ("(lambda: work)().wait()", True),
+        ("work.wait(5)", False),
+        ("work.join()", False),
+        ("os = work; os.wait()", False),
+    ],
+)
+def test_a_call_of_wait_is_told_by_its_instruction(line, is_a_wait):
+    seen = []
+
+    def look(*_):
+        seen.append(is_in_work_wait([sys._getframe(1)]))
+
+    code = compile(line, "train.py", "exec")
+    for _ in range(30):  # Python rewrites the instructions that run often
+        exec(code, {"work": SimpleNamespace(wait=look, join=look)})
+    assert set(seen) == {is_a_wait}
 
 
 def test_a_destroyed_groups_entries_are_no_wait():
@@ -137,6 +171,14 @@ def test_nccls_recorder_is_found_wherever_torch_keeps_it(monkeypatch, backend, f
     assert (wait.op, wait.number) == ("all_reduce", 7)
     assert pickle.loads(recorder_dump())["entries"][0]["collective_seq_id"] == 7
     assert not collectives.is_blind()
+
+
+def test_a_stalling_rank_has_nccls_entries_read_though_the_counters_agree(monkeypatch):
+    recorded = pickle.dumps(dump(SENT, entry(7), enqueued=7, completed=7))
+    torch_with(monkeypatch, "nccl", _dump_nccl_trace=lambda *_: recorded).count = 7
+    collectives = Collectives()
+    readings = [collectives.read([], 4, IF_UNFINISHED, failed=False) for _ in range(2)]
+    assert [each.number for each in readings[-1].waits] == [7]
 
 
 @pytest.mark.parametrize(

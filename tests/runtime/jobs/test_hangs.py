@@ -4,22 +4,25 @@ test_hang_diagnosis.py has the variations.
 """
 
 import signal
+import time
 
 import pytest
 
 from support.gang import NO_CHECK, SCRIPTS, exit_codes, python, script
-from support.hang_stories import STORIES
+from support.hang_stories import STORIES, summary_of
 
 QUICK = (*NO_CHECK, "--hang-timeout", "3")
 
 
-@pytest.mark.parametrize("story", ["data loader", "exited", "gil", "suspended"])
+@pytest.mark.parametrize(
+    "story", ["data loader", "exited", "gil", "suspended", "irecv", "clean-up"]
+)
 def test_the_rank_that_is_waited_for_is_named(gang, story):
-    ranks, said = STORIES[story]
+    ranks, _ = STORIES[story]
     run = gang.single(script("hangs.py", story), "--procs", str(ranks), *QUICK)
     assert run.wait() == 124, run.output
     assert gang.blame == ("hung", 124, [(0, ranks - 1)])
-    assert gang.report["summary"] == f"rank {ranks - 1} (node 0) {said}"
+    assert gang.report["summary"] == summary_of(story, node=0)
 
 
 def test_a_launchers_worker_is_named_by_its_true_rank(gang):
@@ -30,10 +33,13 @@ def test_a_launchers_worker_is_named_by_its_true_rank(gang):
     assert f"HUNG: rank 1 (node 0) {STORIES['subgroup'][1]}\n" in run.verdict
 
 
-def test_ranks_that_wait_for_no_one_are_left_alone(gang):
-    run = gang.single(python("time.sleep(2)"), "--procs", "2", *NO_CHECK, "--hang-timeout", "0.2")
+def test_ranks_that_wait_for_no_one_are_warned_of_and_left_alone(gang):
+    code = "while not os.path.exists('go'): time.sleep(0.5)"
+    run = gang.single(python(code), "--procs", "2", *NO_CHECK, "--hang-timeout", "1")
+    run.wait_for("no rank does anything; ranks 0, 1 (node 0): idle at <string>:2")
+    time.sleep(1.5)
+    (gang.folder / "go").touch()
     assert run.wait() == 0
-    assert "warning" not in run.output
 
 
 def test_a_deadlock_gets_a_notice_and_ends_though_sigterm_is_handled(gang):

@@ -19,10 +19,25 @@ def test_options_survive_the_trip_through_flags():
     assert (resolve_options(flags, {}), command) == (options, ["run"])
 
 
-@pytest.mark.parametrize("value", ["nan", "inf", "-1", "1e99", "10 parsecs", "1 5h", ""])
+@pytest.mark.parametrize(
+    "value", ["nan", "inf", "-1", "1e99", "10 parsecs", "1 5h", "1h30", "5m5m", "1,5h", ""]
+)
 def test_a_bad_number_names_its_flag(value):
     with pytest.raises(ConfigError, match=r"^--grace is"):
         resolve_options({"grace": value}, {})
+
+
+@pytest.mark.parametrize(
+    "option", [o for o in OPTIONS if o.metavar == "TIME"], ids=lambda o: o.name
+)
+def test_every_time_is_typed_alike(option):
+    assert list(map(option.parse, ["90", "90s", "10m", "2h", "1h 30m"])) == [
+        90,
+        90,
+        600,
+        7200,
+        5400,
+    ]
 
 
 def test_the_dashes_before_a_command_are_optional():

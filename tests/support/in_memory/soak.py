@@ -263,6 +263,7 @@ def assert_verdict_fits(story, job):
         # It cannot tell its own isolation from the silence of every other node.
         is_cut_off = any(node == main.index and "partition" in kind for node, kind in story.blows)
         is_a_toss_up = (is_cut_off and len(others - story.struck) == 1) or others <= story.struck
+        is_a_toss_up |= is_cut_off and verdict.cause is Cause.NODE_MISSING
         assert blamed <= story.struck or (is_a_toss_up and blamed <= {main.index, *others})
 
 

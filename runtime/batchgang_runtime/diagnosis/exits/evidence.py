@@ -124,7 +124,9 @@ def _behind(wrapper: Traceback) -> Evidence:
     error, last = _last_words(before, -signal.SIGABRT if "SIGABRT" in wrapper.text else 1)
     if not last:
         return Evidence(wrapper.error, wrapper.text, is_echo(wrapper.lines))
-    shown = [] if _LAUNCHER.search(wrapper.error) else [wrapper.text]
+    shown = []
+    if not _LAUNCHER.search(wrapper.error):
+        shown, error = [wrapper.text], error or f"{last[-1].strip()}; then {wrapper.error}"
     text = "\n".join([LAST_OUTPUT, *last, *shown])
     return Evidence(error or wrapper.error, text, is_echo([*last, *wrapper.lines]))
 

@@ -17,6 +17,7 @@ from batchgang_runtime.diagnosis.exits.evidence import (
 )
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail, error_line
 from batchgang_runtime.protocol.control import Worker
+from batchgang_runtime.protocol.probe import CAPTURED
 
 # How torchrun, and so accelerate, tells of each worker that did not exit 0.
 _WORKER_CODE = re.compile(r"exitcode\s*: (-?\d+)\)? (?:local_rank: \d+ )?\(pid: (\d+)\)")
@@ -108,10 +109,10 @@ def raised(printed: Evidence, process: ProcessEnd, now: float) -> Evidence:
 
 def _behind_wrapper(printed: Evidence, traceback: str) -> Evidence:
     """If the wrapper captured its child's errors, the probe has put them in front."""
-    if printed.text and traceback.startswith("Traceback "):
+    if printed.text and not traceback.startswith(CAPTURED):
         return printed
     captured = Tail()
-    captured.add(traceback.encode(errors="replace"), 0)
+    captured.add(traceback.removeprefix(CAPTURED).encode(errors="replace"), 0)
     return examine(1, Tail(), captured, "", 0)
 
 

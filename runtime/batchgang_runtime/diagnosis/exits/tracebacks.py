@@ -13,6 +13,7 @@ _HEADER = "Traceback (most recent call last):"
 _QUOTED_HEADER = f"Original {_HEADER}"  # a DataLoader's, of its worker's traceback
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _AT_SHUTDOWN = ("Exception ignored ", "Error in atexit")
+_PAUSE_S = 10.0  # what came before one is no part of a traceback's story
 _TAIL_BYTES = 16 * 1024
 _EXCERPT_BYTES = 48 * 1024
 _MOST_LINES_BEFORE = 60
@@ -68,14 +69,15 @@ class Tail:
 
     def add(self, lines: bytes, now: float) -> bool:
         """Returns whether a traceback may begin in these lines."""
-        self.written_at = now
+        is_after_a_pause, self.written_at = now - self.written_at > _PAUSE_S, now
         if b"frame #" in lines:  # pages of them would push the error out
             lines = _CPP_FRAME.sub(b"", lines)
         first, *pieces = lines.split(_HEADER.encode())
         self._extend(first)
         for piece in pieces[-_KEPT_EXCERPTS:]:
             if not self._end.endswith(b"Original "):
-                self._excerpts.append((now, bytes(self._end), bytearray()))
+                before = first if is_after_a_pause and piece is pieces[0] else bytes(self._end)
+                self._excerpts.append((now, before[-_TAIL_BYTES:], bytearray()))
             self._extend(_HEADER.encode() + piece)
         return bool(pieces)
 

@@ -30,7 +30,8 @@ class Link:
         self._beat: asyncio.TimerHandle | None = None
         self._missed_beats = 0
         self._heard_at = self._beat_at = now()
-        self._peer_timeout_s = math.inf
+        self._timeout_s = self._peer_timeout_s = math.inf
+        self._silence_ended_at = -math.inf
         self._pause = (
             -math.inf,
             0.0,
@@ -56,6 +57,8 @@ class Link:
                 if size > limit:
                     raise ProtocolError("oversized")
                 body = await self._reader.readexactly(size)
+                if now() - self._heard_at >= self._timeout_s / 2:
+                    self._silence_ended_at = now()
                 self._missed_beats, self._heard_at = 0, now()
                 if body != _HEARTBEAT[wire.HEADER_BYTES :]:
                     return wire.open_envelope(body)
@@ -67,7 +70,7 @@ class Link:
             raise self._silence or self._why_closed() from None
 
     def keep_alive(self, timeout_s: float, peer_timeout_s: float) -> None:
-        self._peer_timeout_s, self._beat_at = peer_timeout_s, now()
+        self._timeout_s, self._peer_timeout_s, self._beat_at = timeout_s, peer_timeout_s, now()
         shortest, longest = _BEAT_RANGE_S
         interval_s = min(timeout_s, peer_timeout_s) / _BEATS_PER_TIMEOUT
         interval_s = max(shortest, min(interval_s, longest))
@@ -86,6 +89,12 @@ class Link:
             self._beat = asyncio.get_running_loop().call_later(interval_s, beat)
 
         self._beat = asyncio.get_running_loop().call_later(interval_s, beat)
+
+    @property
+    def has_been_silent(self) -> bool:
+        """For half its timeout: until now, or until a moment ago."""
+        has_just_spoken = now() - self._silence_ended_at < _WAKING_S
+        return has_just_spoken or now() - self._heard_at >= self._timeout_s / 2
 
     def close(self) -> None:
         if self._beat:
