@@ -32,7 +32,7 @@ def join_by_sockets():
             peers = [socket.create_connection(store)]
             break
         except OSError:
-            time.sleep(0.02)
+            time.sleep(0.1)
 
     def step():
         print(".")  # these few bytes on the store's port would not count as work

@@ -88,11 +88,14 @@ class Trial:
         first = _PATIENCE.call(api.ending, self._aws, job, 1).reported if job.attempt > 1 else None
         lines = self._log(job) if step.reads_log and end.reported else []
         _PATIENCE.call(self._observe_record, job)
+        outputs = _PATIENCE.call(self._outputs, job)
+        if 0 in outputs and outputs[0].xid_events:
+            self._observed["xid_events"] = outputs[0].xid_events
         return Evidence(
             job,
             end.verdict,
             end.reported,
-            _PATIENCE.call(self._outputs, job),
+            outputs,
             _greeted(lines),
             cancelled_when_up,
             first,

@@ -4,6 +4,7 @@ It is uploaded alone, so it imports nothing of batchgang. Each rank leaves rank-
 """
 
 import hashlib
+import importlib
 import json
 import os
 import signal
@@ -35,7 +36,8 @@ def train() -> None:
         losses.append(loss.item())
     weights = repr([parameter.tolist() for parameter in model.parameters()]).encode()
     digest = hashlib.sha256(weights).hexdigest()
-    _save(state="trained", first_loss=losses[0], last_loss=losses[-1], weights=digest)
+    results = {"first_loss": losses[0], "last_loss": losses[-1], "weights": digest}
+    _save(state="trained", xid_events=None if device == "cpu" else _xid_events(), **results)
     del model  # it holds the process group, whose threads must end before Python does
     torch.distributed.destroy_process_group()
 
@@ -81,6 +83,18 @@ def _join() -> str:
         torch.cuda.set_device(device)
     torch.distributed.init_process_group("gloo" if device == "cpu" else "nccl")
     return device
+
+
+def _xid_events() -> str:
+    """Whether a container may listen for its GPU's Xids, or why not."""
+    try:
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+        gpu, events = nvml.nvmlDeviceGetHandleByIndex(0), nvml.nvmlEventSetCreate()
+        nvml.nvmlDeviceRegisterEvents(gpu, nvml.nvmlEventTypeXidCriticalError, events)
+    except Exception as error:
+        return repr(error)
+    return "allowed"
 
 
 def _save(**facts: object) -> None:

@@ -50,18 +50,20 @@ def handled_in(thread: int) -> BaseException | None:
 
 
 class CleanUps:
-    """Tells a clean-up from a script that has caught an exception and trains on in its handler."""
+    """Tells a clean-up from a loop that retries, and from a script that trains on in a handler."""
 
     def __init__(self) -> None:
-        self._latest: object = None
+        # Keeping the exception itself would keep its frames' tensors, and its id may be reused.
+        self._arguments: object = None
         self._issued_by_then = 0
 
     def is_for(self, error: BaseException, issued: int) -> bool:
+        """True from the second look at the same exception on."""
         if not isinstance(error, Exception) or isinstance(error, _NO_TROUBLE):
             return False
-        # Keeping the exception itself would keep its frames' tensors.
-        if (which := (id(error), type(error), raised_at(error))) != self._latest:
-            self._latest, self._issued_by_then = which, issued
+        if error.args is not self._arguments:
+            self._arguments, self._issued_by_then = error.args, issued
+            return False
         return issued - self._issued_by_then <= _CLEAN_UP_OPERATIONS
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from batchgang_runtime.in_rank.calls import is_in_work_wait
 from batchgang_runtime.in_rank.collectives import C10D, Collectives, read_recorders, recorder_dump
+from batchgang_runtime.in_rank.endings import CleanUps
 from batchgang_runtime.in_rank.recorders import dump_recorders, turn_on_old_recorder
 from batchgang_runtime.in_rank.role import is_launcher
 from batchgang_runtime.model.stacks import Frame, from_faulthandler, place_of, render
@@ -261,3 +262,16 @@ def test_the_place_is_the_users_innermost_line():
     assert place_of([Frame("<frozen runpy>", 1, "run"), *frames[1:]]) == "loop.py:8"
     assert render(frames).splitlines()[1] == "lightning/loop.py:8 in run"
     assert len(render(frames * 400).splitlines()) < 70
+
+
+def test_only_an_exception_that_stays_in_its_handler_is_being_cleaned_up_after():
+    clean_ups, error = CleanUps(), ValueError("bad label")
+    assert [clean_ups.is_for(error, issued) for issued in (7, 7, 8, 99)] == [
+        False,
+        True,
+        True,
+        False,
+    ]
+    assert not any(clean_ups.is_for(OSError(111, "refused"), 7) for _ in range(5))
+    missing = ImportError("apex")
+    assert not any(clean_ups.is_for(missing, 7) for _ in range(5))
