@@ -37,7 +37,7 @@ class RankOutput:
     first_loss: float | None = None
     last_loss: float | None = None
     weights: str | None = None
-    xid_events: str | None = None
+    xid_events: bool | None = None
 
 
 @dataclass(frozen=True)

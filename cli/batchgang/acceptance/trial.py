@@ -89,7 +89,7 @@ class Trial:
         lines = self._log(job) if step.reads_log and end.reported else []
         _PATIENCE.call(self._observe_record, job)
         outputs = _PATIENCE.call(self._outputs, job)
-        if 0 in outputs and outputs[0].xid_events:
+        if 0 in outputs and outputs[0].xid_events is not None:
             self._observed["xid_events"] = outputs[0].xid_events
         return Evidence(
             job,

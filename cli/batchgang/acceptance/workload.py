@@ -85,16 +85,17 @@ def _join() -> str:
     return device
 
 
-def _xid_events() -> str:
-    """Whether a container may listen for its GPU's Xids, or why not."""
+def _xid_events() -> bool:
+    """Whether a container may listen for its GPU's Xids."""
     try:
         nvml = importlib.import_module("pynvml")
         nvml.nvmlInit()
         gpu, events = nvml.nvmlDeviceGetHandleByIndex(0), nvml.nvmlEventSetCreate()
         nvml.nvmlDeviceRegisterEvents(gpu, nvml.nvmlEventTypeXidCriticalError, events)
     except Exception as error:
-        return repr(error)
-    return "allowed"
+        print(f"NVML gives no Xid events: {error!r}")
+        return False
+    return True
 
 
 def _save(**facts: object) -> None:

@@ -172,24 +172,6 @@ class Probes:
         )
         return min(crashes, key=lambda each: each.raised_at, default=None)
 
-    def has_abandoned(self, exited_at: float) -> bool:
-        """Whether the command, which exited then, left its trainer to be killed or to crash."""
-        self.catch_up()
-        known = self.attached()
-
-        def is_the_trainer(process: ProbedProcess) -> bool:
-            own = process.sample
-            if own.standing >= probe.JOINING and own.world_size > 1:
-                return not any(_has_trained_beside(each, process) for each in known)
-            return not any(_did_the_work(each, process) for each in known if not each.alive)
-
-        return any(
-            is_the_trainer(each)
-            for each in known
-            if each.alive or (each.error and each.gone_at > exited_at)
-            if each.sample.standing >= probe.HAS_TORCH
-        )
-
     def catch_up(self) -> None:
         """Hears all that has been said so far, in the order of the connections."""
         self._accept()
@@ -221,23 +203,6 @@ class Probes:
                 self.processes.append(ProbedProcess(connection, self._tell))
             else:
                 connection.close()
-
-
-def _has_trained_beside(other: ProbedProcess, process: ProbedProcess) -> bool:
-    """As beside an inference server, which forms a group of its own."""
-    has_finished = not other.alive and not other.error and other.sample.standing == probe.JOINED
-    is_another_group = other.sample.world_size != process.sample.world_size
-    is_in_its_place = other.sample.rank == process.sample.rank or is_another_group
-    return has_finished and is_in_its_place and other.gone_at > process.started_at
-
-
-def _did_the_work(ended: ProbedProcess, helper: ProbedProcess) -> bool:
-    """Whether the process that is left may be only a server or a monitor for the one that ended."""
-    if ended is helper:
-        return False
-    theirs, own = ended.sample.standing, helper.sample.standing
-    ran_beside_it = ended.gone_at > helper.started_at and theirs >= own
-    return ended.started_at > helper.started_at or ran_beside_it or theirs == probe.JOINED > own
 
 
 def _precedence(process: ProbedProcess) -> tuple[bool, int, float, float]:

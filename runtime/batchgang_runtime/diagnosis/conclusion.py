@@ -24,7 +24,6 @@ from batchgang_runtime.model.verdict import (
     EARLIER_WARNING,
     HELD_AT_EXIT,
     LEFT_BEHIND,
-    NOT_SAVED,
     RESTARTED,
     STACKS_SAVED,
     UNRELATED_COPIES,
@@ -32,7 +31,6 @@ from batchgang_runtime.model.verdict import (
     Note,
     Outcome,
     Verdict,
-    failed,
 )
 from batchgang_runtime.protocol.files import OVER_THE_LIMIT, FilesSeen, LeftBehind, Uploaded
 from batchgang_runtime.protocol.hangs import folder_name
@@ -89,15 +87,8 @@ def judge_job(
     if problems := {node: each.problem for node, each in uploads.items() if each.problem}:
         nodes, first = numbered("node", problems), problems[min(problems)]
         what = f"the outputs of {nodes} were not all uploaded: {first.summary}"
-        verdict = with_save_failure(verdict, what, first.advice)
+        verdict = verdicts.with_save_failure(verdict, what, first.advice)
     return _with_files_left_behind(verdict, uploads)
-
-
-def with_save_failure(verdict: Verdict, what: str, advice: str = "") -> Verdict:
-    """Something that the job made could not be saved, so it is no success."""
-    if verdict.outcome is Outcome.SUCCEEDED:
-        return failed(Cause.NOT_SAVED, f"{verdict.summary}, but {what}", advice)
-    return verdict.with_notes(Note(NOT_SAVED, f"Also, {what}"))
 
 
 def _corrected_by_last_collectives(verdict: Verdict, record: GenerationRecord) -> Verdict:

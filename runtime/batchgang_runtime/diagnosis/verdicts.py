@@ -15,11 +15,14 @@ from batchgang_runtime.model.variables import CPU_ADVICE
 from batchgang_runtime.model.verdict import (
     EXIT_BAD_NODE,
     EXIT_INTERRUPTED,
+    NOT_SAVED,
     Cause,
     Culprit,
+    Note,
     Outcome,
     Verdict,
     bad_node,
+    failed,
     misconfigured,
     stopped,
     succeeded,
@@ -46,6 +49,13 @@ def all_ranks_exited(layout: Layout) -> Verdict:
 def bench_finished(result: BenchResult) -> Verdict:
     measured = f"{count(len(result.rows), 'measurement')} on {count(result.nodes, 'node')}"
     return succeeded(f"{measured}, all verified; {describe_peak(result)}")
+
+
+def with_save_failure(verdict: Verdict, what: str, advice: str = "") -> Verdict:
+    """Something that the job made could not be saved, so it is no success."""
+    if verdict.outcome is Outcome.SUCCEEDED:
+        return failed(Cause.NOT_SAVED, f"{verdict.summary}, but {what}", advice)
+    return verdict.with_notes(Note(NOT_SAVED, f"Also, {what}"))
 
 
 def who_and_how(ended: RankExit) -> str:

@@ -80,7 +80,8 @@ class Probe:
             if _STACK_SIGNAL:
                 faulthandler.register(_STACK_SIGNAL, channel.fd)
             thread = threading.get_native_id()
-            channel.send(Attached(os.getpid(), thread, self._rank, self._world_size, _STACK_SIGNAL))
+            who = os.getpid(), thread, self._rank, self._world_size
+            channel.send(Attached(*who, _STACK_SIGNAL, os.getppid()))
             attached.set()
             for look in channel.receive():
                 with contextlib.suppress(Exception), self._looking:

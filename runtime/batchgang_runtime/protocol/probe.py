@@ -56,6 +56,7 @@ class Attached(Message):
     rank: int
     world_size: int
     stack_signal: int  # makes it write its stacks without the GIL; 0 if there is none
+    parent: int = 0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from batchgang_runtime.diagnosis.conclusion import with_save_failure
+from batchgang_runtime.diagnosis.verdicts import with_save_failure
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.protocol.files import TransferError

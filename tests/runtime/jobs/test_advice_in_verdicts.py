@@ -7,7 +7,7 @@ from support.gang import NO_CHECK, python
     ("code", "error", "advice"),
     [
         ("import timm_", "No module named 'timm_'", "--requirements"),
-        ("open('/no/data')", "No such file or directory: '/no/data'", "put data on /shared"),
+        ("open('/no/data')", "No such file or directory: '/no/data'", "what --data brings"),
         ("import argparse; argparse.ArgumentParser().parse_args(['--local-rank=0'])",
          "unrecognized arguments: --local-rank=0", "--local-rank-arg"),
     ],
@@ -30,4 +30,4 @@ def test_a_kill_is_put_down_to_memory_only_if_the_kernel_counted_one(gang, count
     code = f"{counted} and open('counted', 'w'); os.kill(os.getpid(), 9)"
     run = gang.single(python(code), *NO_CHECK, env={"PYTHONPATH": str(gang.folder)})
     assert run.wait() == 137
-    assert ("the node's memory ran out" in run.verdict) is counted
+    assert ("the node had less memory" in run.verdict) is counted
