@@ -7,7 +7,7 @@ from batchgang.watch.jobs.record import NodeRun
 from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.logs.printer import LogPrinter, Style
 from batchgang.watch.terminal import Terminal
-from batchgang_runtime.diagnosis.conclusion import with_save_failure
+from batchgang_runtime.diagnosis.verdicts import with_save_failure
 from batchgang_runtime.model.verdict import Outcome, Verdict, render
 from support.in_process import command_in
 from support.watched_jobs import a_job, submit_with_place
