@@ -94,7 +94,7 @@ def judge_job(
 def _corrected_by_last_collectives(verdict: Verdict, record: GenerationRecord) -> Verdict:
     """The rank that crashed or timed out may only be the victim of another's collective."""
     events, survey, layout = record.events, record.last_survey, record.layout
-    has_stacks = verdict.cause in standstills.CAUSES
+    is_of_waiting = verdict.cause in standstills.CAUSES
     if last_collectives.shapes_differed(events) and (crash := blame.culprits_exit(verdict, events)):
         return last_collectives.after_odd_shapes(verdict, crash, survey, layout)
     if last_collectives.timed_out(events):
@@ -102,8 +102,8 @@ def _corrected_by_last_collectives(verdict: Verdict, record: GenerationRecord) -
             record.stall if record.stall and record.stall.verdict.cause is Cause.HANG else None
         )
         verdict = last_collectives.after_timeout(verdict, [examine(survey, layout), earlier])
-        has_stacks = any(each.stack for each in survey.views)
-    if not has_stacks:
+        is_of_waiting = True
+    if not is_of_waiting or not any(each.stack for each in survey.views):
         return verdict
     folder = folder_name(record.restart_count)
     text = f"Stacks and flight recorders are in {folder}/ of each node's output folder."
@@ -113,8 +113,8 @@ def _corrected_by_last_collectives(verdict: Verdict, record: GenerationRecord) -
 def _with_what_held_it(verdict: Verdict, stall: Stall | None) -> Verdict:
     """The rank's exit brings its traceback, and only the stall knows why that did not come."""
     is_of_an_error = stall and stall.verdict.cause is verdict.cause is Cause.RANK_FAILED
-    if stall and is_of_an_error and stall.verdict.summary != verdict.summary:
-        return verdict.with_notes(Note(HELD_AT_EXIT, f"Earlier: {stall.verdict.summary}."))
+    if stall and is_of_an_error and stall.verdict.advice != verdict.advice:
+        return verdict.with_notes(Note(HELD_AT_EXIT, stall.verdict.advice))
     return verdict
 
 

@@ -41,9 +41,9 @@ def _are_on_their_way_out(running: Sequence[RankView], views: Sequence[RankView]
 def _raised(survey: SurveyResult, raised: Sequence[RankView]) -> Stall:
     first = raised[0]
     summary = wording.cannot_exit(raised, survey.node_of)
-    verdict = Verdict(
-        Outcome.FAILED, 1, summary, _culprits(survey, [first]), cause=Cause.RANK_FAILED
-    )
+    advice = f"Rank {first.rank} did not exit by itself, held by {wording.held_by(first)}."
+    culprits = _culprits(survey, [first])
+    verdict = Verdict(Outcome.FAILED, 1, summary, culprits, "", advice, Cause.RANK_FAILED)
     return _stall(survey, verdict, raised, first.raised_s, stalled_s(first))
 
 

@@ -90,14 +90,14 @@ def advice(
 def cannot_exit(views: Sequence[RankView], node_of: NodeOf) -> str:
     """Those that are like the first are described, and the rest are only named."""
     first = views[0]
-    alike = [each.rank for each in views if _held_by(each) == _held_by(first)]
+    alike = [each.rank for each in views if held_by(each) == held_by(first)]
     shown = [first.rank] if first.error else alike
     is_at_work = first.busy and not first.error
     deed = f"raised {first.error} and " * bool(first.error)
     deed += "has not exited" if is_at_work else "cannot exit"
     rest = {each.rank for each in views} - set(shown)
     also = f"; {numbered('rank', rest)} too" if rest else ""
-    return f"{_who(shown, node_of)} {deed}, held by {_held_by(first)}{also}"
+    return f"{_who(shown, node_of)} {deed}, held by {held_by(first)}{also}"
 
 
 def exit_advice(views: Sequence[RankView], limit: str) -> str:
@@ -224,7 +224,7 @@ def _stuck_in_clean_up(handlers: Sequence[RankView], node_of: NodeOf) -> str:
     return f"{_who(alike, node_of)} raised {handlers[0].handling}, and the clean-up is stuck"
 
 
-def _held_by(view: RankView) -> str:
+def held_by(view: RankView) -> str:
     if view.waits:
         return f"{view.waits[0].op}{_at(view)}"
     if view.state == hangs.HOLDS_GIL:
@@ -295,7 +295,7 @@ def _absence(view: RankView | None) -> str:
         hangs.FAILED: "failed",
         hangs.SUSPENDED: "is suspended by SIGSTOP or a debugger",
         hangs.HOLDS_GIL: f"is {manner} and holds the GIL{where}",
-        hangs.LEAVING: f"is {manner} in Python's shutdown, held by {_held_by(view)}",
+        hangs.LEAVING: f"is {manner} in Python's shutdown, held by {held_by(view)}",
         hangs.UNPROBED: f"is {manner} in a program without the probe",
     }.get(view.state, f"is {manner}{where}")
 
