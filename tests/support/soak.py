@@ -101,10 +101,7 @@ def play(job, gang):
         "soak_rank.py", steps, json.dumps(job.rank_faults), *["torch"] * job.real_torch
     )
     options = [*NO_CHECK, f"--procs={layout.procs}", "--grace=2", f"--restarts={job.restarts}"]
-    # No rank is seen to wait on a plain socket, so there a sleeper makes an idle gang.
-    options += [f"--hang-timeout={TIMEOUT_S}"] + [f"--idle-timeout={TIMEOUT_S}"] * (
-        not job.real_torch
-    )
+    options += [f"--hang-timeout={TIMEOUT_S}", f"--idle-timeout={TIMEOUT_S}"]
     options += ["--join-timeout=10"] * ("missing" in kinds) + ["--node-timeout=5"] * (
         "frozen" in kinds
     )
@@ -136,7 +133,10 @@ def play(job, gang):
     allowed, story = right_verdicts(job), f"{job}\n{main.output}"
     assert code == reported_code and (outcome, code) in allowed, story
     assert set(culprits) <= allowed[outcome, code], story
-    assert bool(culprits) == bool(allowed[outcome, code]) or gang.report["cause"] == "idle", story
+    # No rank is seen to wait on a plain socket, so there one sleeper makes an idle gang.
+    sleepers = sum(kind == "sleep" for kind, _ in job.rank_faults.values())
+    may_name_no_one = gang.report["cause"] == "idle" and (sleepers > 1 or not job.real_torch)
+    assert bool(culprits) == bool(allowed[outcome, code]) or may_name_no_one, story
     if job.restarts and not job.node_faults:
         is_cured = any(kind in (*CRASHES, "sleep") for kind, _ in job.rank_faults.values())
         assert gang.report["restarts"] == is_cured, story

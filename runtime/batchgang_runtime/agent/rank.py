@@ -15,7 +15,7 @@ from pathlib import Path
 
 from batchgang_runtime.agent.probes import ProbedProcess, Probes
 from batchgang_runtime.agent.rank_environment import ERROR_FILE
-from batchgang_runtime.diagnosis.exits.evidence import SUDDEN_DEATHS, Evidence, examine
+from batchgang_runtime.diagnosis.exits.evidence import RECENT_S, SUDDEN_DEATHS, Evidence, examine
 from batchgang_runtime.diagnosis.exits.known_errors import HOST_MEMORY, OF_A_SILENT_PEER, recognise
 from batchgang_runtime.diagnosis.exits.probe_evidence import (
     ExitCause,
@@ -54,10 +54,11 @@ class Rank:
         self.running = False
         self.pid = 0
         self.code: int | None = None
-        self.ended_at = math.inf
+        self.started_at, self.ended_at = time.monotonic(), math.inf
         self.probes = Probes(send)
         self._losses = LossWatch(number)
         self._closed = False
+        self._last_words: tuple[str, str] | None = None
         self._asked_at = math.inf
         self._exit_watch: asyncio.TimerHandle | None = None
         self._local_rank = local_rank
@@ -87,6 +88,18 @@ class Rank:
 
     def mark_asked_to_stop(self) -> None:
         self._asked_at = min(self._asked_at, time.monotonic())
+
+    def last_words(self) -> tuple[str, str]:
+        """The error and the line that it had just printed when this was first asked."""
+        if self._last_words is None:
+            stdout, stderr, now = self._tails[STDOUT], self._tails[STDERR], time.monotonic()
+            printed = examine(1, stdout, stderr, "", now)
+            error = (
+                printed.error if printed.traceback_age_s is not None and not printed.echo else ""
+            )
+            lines = stderr.last_lines()[-1:] if now - stderr.written_at < RECENT_S else []
+            self._last_words = shorten(error, 300), shorten("".join(lines), 300)
+        return self._last_words
 
     def close(self) -> None:
         self._closed = True

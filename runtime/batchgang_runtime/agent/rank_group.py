@@ -41,7 +41,7 @@ class RankGroup:
         placement = Placement(layout, job.hello.node, job.run_id, generation, own_address, order)
         folder = Path(job.environ[OUTPUT_DIR], folder_name(order.restart_count))
         self._children = program.children
-        self._environ, self._send = job.environ, send
+        self._environ, self._store_port, self._send = job.environ, order.master_port, send
         self._gpus = GpuWatch(job, program.children, send) if job.hello.gpus else None
         self._ranks = _start_ranks(job, placement, program, send)
         self._monitor = RankMonitor(self._ranks, order, folder, program.console, send)
@@ -60,8 +60,8 @@ class RankGroup:
             rank.mark_asked_to_stop()
         reports = [in_background(self._gpus.report())] if self._gpus and not have_finished else []
         if have_finished and self._ranks:
-            left = await find_leftovers(self._ranks, self._children, limits, self._environ)
-            if left:
+            about = self._store_port, self._environ
+            if left := await find_leftovers(self._ranks, self._children, limits, *about):
                 self._send(left)
         if not any(rank.running for rank in self._ranks):
             limits.cut(LEFTOVER_GRACE_S)

@@ -164,9 +164,7 @@ class RankMonitor:
         usage = read_usage(pids, threads, probed.attached.pid if probed else 0) if pids else None
         surely_waits = any(each.certain for each in view.waits)
         talk = Traffic if surely_waits else functools.partial(read_traffic, pids, self._store_port)
-        is_past_work = view.state == hangs.LEAVING and watched.is_mute
-        spins = is_past_work or any(each.may_spin for each in view.waits)
-        activity.note_usage(now, usage, talk, spins=spins)
+        activity.note_usage(now, usage, talk, spins=watched.may_spin(view))
         if probed and view.state in (hangs.RUNNING, hangs.LEAVING):
             activity.note_stack(now, view.stack + view.held_by, polls=probed.sample.polls)
             activity.note_connections(now, probed.sample.connections)

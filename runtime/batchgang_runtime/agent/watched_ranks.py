@@ -13,7 +13,7 @@ from batchgang_runtime.model import stacks
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
-from batchgang_runtime.protocol.probe import HAS_TORCH
+from batchgang_runtime.protocol.probe import HAS_TORCH, JOINING
 from batchgang_runtime.system.processes.table import Process, with_descendants
 from batchgang_runtime.system.processes.usage import is_suspended
 
@@ -58,6 +58,14 @@ class WatchedRank:
         """Its Python runs no other thread: one holds the GIL, or only destructors are left."""
         return self.probed is not None and self.answers and self.probed.unanswered >= MUTE_LOOKS
 
+    def may_spin(self, view: RankView) -> bool:
+        """Whether its own use of the CPU is no sign of work."""
+        if self.probed is None or self.probed.is_finalizing:
+            return self.answers
+        is_past_work = view.state == hangs.LEAVING and self.is_mute
+        is_held = is_past_work or any(each.may_spin for each in view.waits)
+        return is_held and not self.probed.sample.threads_may_work
+
     def view(self) -> RankView:
         probed, state = self.probed, self._state()
         view = RankView(self.rank, self.world_size, state)
@@ -72,7 +80,8 @@ class WatchedRank:
         if state not in (hangs.RUNNING, hangs.LEAVING, hangs.FAILED):
             return view
         view = replace(view, call=seen.call, place=seen.place, stack=seen.stack)
-        view = replace(view, handling=seen.handling if view.echo or not probed.error else "")
+        if view.echo or not probed.error:
+            view = replace(view, handling=seen.handling, unwinding=seen.unwinding)
         if state == hangs.LEAVING:
             view = self._leaving(view, probed)
         if (seen.rank, seen.world_size) != (self.rank, self.world_size):
@@ -94,10 +103,24 @@ class WatchedRank:
             frames = stacks.from_faulthandler(probed.dump)
             place, view = stacks.place_of(frames), replace(view, stack=stacks.render(frames))
             held_by = "a call that holds the GIL" + (f" at {place}" if place else "")
-        # Behind a shell, a Python without torch may be a helper that the rank can do without.
-        is_the_rank = probed.attached.pid == self.command.pid or probed.sample.standing >= HAS_TORCH
-        raised_s = time.monotonic() - probed.raised_at if probed.error and is_the_rank else 0.0
+        if not probed.error:
+            error, line = self.command.last_words()
+            return replace(view, held_by=held_by, printed_error=error, last_line=line)
+        raised_s = time.monotonic() - probed.raised_at if self._is_the_rank(probed) else 0.0
         return replace(view, held_by=held_by, raised_s=raised_s)
+
+    def _is_the_rank(self, probed: ProbedProcess) -> bool:
+        """Behind a shell, a Python may be a helper that the rank can do without."""
+        own, standing = probed.attached, probed.sample.standing
+        if self.is_worker or own.pid == self.command.pid or standing >= JOINING:
+            return True
+        beside = (
+            each for each in self.command.probes.attached() if each.gone_at > probed.raised_at
+        )
+        return standing >= HAS_TORCH and {each.attached.pid for each in beside} <= {
+            own.pid,
+            own.parent,
+        }
 
     def _state(self) -> str:
         probed = self.probed

@@ -14,6 +14,7 @@ from batchgang_runtime.diagnosis.exits.gpu_errors import (
 from batchgang_runtime.diagnosis.exits.known_errors import KNOWN_ERRORS, recognise
 from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
 from batchgang_runtime.model.phrases import numbered, shorten, signal_name
+from batchgang_runtime.model.tracebacks import without_frames
 from batchgang_runtime.model.verdict import GPU_HEALTH, Cause, Note, Outcome, Verdict, bad_node
 from batchgang_runtime.protocol.training import GpusRead, Xid
 
@@ -104,11 +105,16 @@ def _hardware_errors(
     for each in exits:
         report = each.report
         if report.known_error in HARDWARE and (each.failed or report.uncaught):
-            error = report.error or KNOWN_ERRORS[report.known_error].cause
+            lines = [report.error, *without_frames(report.evidence).splitlines()]
+            telling = (line.strip() for line in lines if recognise(line, "") in HARDWARE)
+            error = next(telling, report.error or KNOWN_ERRORS[report.known_error].cause)
             yield each.node, _failed_under(each.node, each.true_rank, error), report.evidence
     for node, views in survey.by_node.items():
         for view in views:
-            if recognise(error := view.error or view.handling, "") in HARDWARE:
+            if (
+                recognise(error := view.error or view.handling or view.printed_error, "")
+                in HARDWARE
+            ):
                 yield node, _failed_under(node, view.rank, error), view.stack
 
 

@@ -13,8 +13,11 @@ _MOST_NAMES = 32
 _LOSS = re.compile(
     r"(?P<name>(?:\b(?:train|training|val|valid|validation|eval|test|best) )?"
     r"[\w/.-]{0,30}loss[\w/.-]{0,30}(?: ?\([a-z ]{1,20}\))?)"
-    r"""['"]? {0,20}[:=|]?\s{0,20}['"]?(?:[\w.]{1,20}\()?\[?(?P<value>[-+]?(?:nan\b|\.?\d))"""
+    r"(?P<prose> is| (?:at|on|for|in|after) [a-z]{1,10} \d{1,12}(?: is)?)?"
+    r"""['"]? {0,20}[:=|]?\s{0,20}['"]?(?:[\w.]{1,20}\()?\[?"""
+    r"(?P<value>[-+]?(?:nan(?![\w/-]| count)|\.?\d))"
 )
+_NO_LOSS = re.compile(r"best|\bmin|_min\b|scal|weight|coef|nan")
 # Hugging Face's Trainer logs a loss of NaN as 0.
 _HIDDEN = re.compile(r"'loss': '?0(\.0)?'?, 'grad_norm': '?nan")
 
@@ -51,7 +54,10 @@ class LossWatch:
         text = _HIDDEN.sub("loss nan", line.lower())
         if "loss" not in text:
             return
-        is_nan = {each["name"]: each["value"].endswith("nan") for each in _LOSS.finditer(text)}
+        found = [each for each in _LOSS.finditer(text) if not _NO_LOSS.search(each["name"])]
+        is_nan = {each["name"]: each["value"].endswith("nan") for each in found}
+        # A sentence may only say what would happen, so it counts once it has come twice.
+        is_prose = any(each["prose"] == " is" for each in found)
         for name, streak in list(self._streaks.items()):
             if is_nan and not any(is_nan.values()):
                 self._streaks[name] = replace(streak, numbers_since=streak.numbers_since + 1)
@@ -60,7 +66,7 @@ class LossWatch:
         for name in filter(is_nan.get, is_nan):
             if name in self._streaks or len(self._streaks) < _MOST_NAMES:
                 streak = self._streaks.get(name) or _Streak(shorten(line.strip(), 200))
-                self._streaks[name] = _Streak(streak.first_line, streak.times + 1)
+                self._streaks[name] = _Streak(streak.first_line, streak.times + 1, int(is_prose))
 
     def _longest(self, least: int) -> NanLoss:
         # A single NaN counts only as the last word: it may be a note of a skipped batch.

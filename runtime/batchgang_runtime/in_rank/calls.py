@@ -1,10 +1,9 @@
 """What a thread's stack shows of its waiting for peers."""
 
-import dis
-import functools
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import FrameType
 
+from batchgang_runtime.in_rank.bytecode import called_at, is_in_a_loop_on
 from batchgang_runtime.protocol.probe import BACKWARD, INIT
 
 COLLECTIVES = {
@@ -39,27 +38,22 @@ def is_in_backward(stack: Sequence[FrameType]) -> bool:
 
 
 def is_in_work_wait(stack: Sequence[FrameType]) -> bool:
-    """`Work.wait()` is written in C++ and has no frame, so its caller's instruction must tell."""
-    return bool(stack) and _calls_wait(stack[-1].f_code, stack[-1].f_lasti)
+    """`Work.wait` has no frame of its own, unlike any `wait` that is written in Python."""
+    names = called_at(stack[-1].f_code, stack[-1].f_lasti) if stack else ()
+    return names[-1:] == ("wait",) and names[0] != "os"
 
 
-def may_poll(stack: Sequence[FrameType]) -> bool:
-    """Whether it may be in a loop that ends only when an asynchronous operation does."""
-    return any("is_completed" in each.f_code.co_names for each in stack)
+def polls(stack: Sequence[FrameType]) -> bool:
+    """Whether it is in a loop that ends only when an asynchronous operation does."""
+    return any(is_in_a_loop_on(each.f_code, each.f_lasti, "is_completed") for each in stack)
+
+
+def awaits_work(stack: Sequence[FrameType]) -> bool:
+    return is_in_work_wait(stack) or polls(stack)
 
 
 def may_be_held_by_gloo(stack: Sequence[FrameType]) -> bool:
     """Unlike NCCL's, an operation of gloo holds a thread only where that asks for its result."""
     if not stack or any(each in stack[-1].f_code.co_filename for each in _WHERE_TORCH_WAITS):
         return True
-    return is_in_backward(stack) or is_in_work_wait(stack) or may_poll(stack)
-
-
-@functools.lru_cache(maxsize=64)
-def _calls_wait(code: CodeType, offset: int) -> bool:
-    """Whether the instruction at `offset` is the call in `x.wait()`, and x is not `os`."""
-    before = [each for each in dis.get_instructions(code) if each.offset <= offset]
-    if not before or "CALL" not in before[-1].opname:
-        return False
-    loaded = [each.argval for each in before[-8:] if each.opname.startswith("LOAD_")]
-    return loaded[-1:] == ["wait"] and loaded[-2:-1] != ["os"]
+    return is_in_backward(stack) or awaits_work(stack)

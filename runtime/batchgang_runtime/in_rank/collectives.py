@@ -40,6 +40,7 @@ class Reading:
     waits: tuple[Wait, ...] = ()
     reached: dict[str, int] = field(default_factory=dict)
     call: str = ""
+    only_gloo: bool = False
 
 
 class Collectives:
@@ -90,7 +91,7 @@ class Collectives:
         waits = self._recorded.waits
         if call and not waits:
             waits = (_wait_in(call, groups, counts, world_size),)
-        elif groups and world_size > 1 and not waits and calls.is_in_work_wait(stack):
+        elif groups and world_size > 1 and not waits and calls.awaits_work(stack):
             name, waits = WORK_WAIT, (Wait(WORK_WAIT, WORLD, (0, world_size, 1), certain=False),)
         elif waits and only_gloo and not call and not calls.may_be_held_by_gloo(stack):
             waits = tuple(replace(each, certain=False) for each in waits)
@@ -98,7 +99,9 @@ class Collectives:
             # With no recorder, this is all that shows of DDP's all_reduce.
             waits = (Wait("backward", WORLD, (0, world_size, 1), certain=False),)
         mark = str(hash(repr(statuses)))
-        return replace(self._recorded, issued=issued, mark=mark, waits=waits, call=name)
+        return replace(
+            self._recorded, issued=issued, mark=mark, waits=waits, call=name, only_gloo=only_gloo
+        )
 
 
 def read_recorders(

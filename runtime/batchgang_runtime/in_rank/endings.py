@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from types import FrameType
 
+from batchgang_runtime.in_rank.bytecode import will_raise_again
 from batchgang_runtime.model import stacks
 from batchgang_runtime.model.tracebacks import abridge_text
 from batchgang_runtime.protocol.probe import CAPTURED
@@ -28,7 +29,11 @@ def uncaught_exception() -> BaseException | None:
 
 def format_error(error: BaseException) -> str:
     """With the end of what a failed subprocess said, if the script captured that."""
-    said = getattr(error, "stderr", None) if type(error).__module__ == "subprocess" else None
+    while type(error).__name__.endswith("ExceptionGroup") and hasattr(error, "exceptions"):
+        error = error.exceptions[0]  # the first task to fail, after which the rest were cancelled
+    said = None
+    if type(error).__module__ == "subprocess":
+        said = getattr(error, "stderr", None) or getattr(error, "output", None)
     if isinstance(said, bytes):
         said = said.decode(errors="replace")
     text = abridge_text("".join(traceback.format_exception(error)), TEXT_CHARACTERS)
@@ -40,6 +45,12 @@ def format_error(error: BaseException) -> str:
 def raised_at(error: BaseException) -> str:
     steps = traceback.walk_tb(error.__traceback__)
     return stacks.place_of([stacks.as_frame(*step) for step in steps])
+
+
+def is_on_its_way_up(error: BaseException) -> bool:
+    """Whether the handler that is running will pass it on."""
+    handler = error.__traceback__.tb_frame if error.__traceback__ else None
+    return handler is not None and will_raise_again(handler.f_code, handler.f_lasti)
 
 
 def handled_in(thread: int) -> BaseException | None:
@@ -71,6 +82,13 @@ def is_joining_threads(stack: Sequence[FrameType]) -> bool:
     """Python's shutdown begins with this, and a stuck thread pool keeps it from going further."""
     codes = (each.f_code for each in stack)
     return any(c.co_name == "_shutdown" and c.co_filename.endswith("threading.py") for c in codes)
+
+
+def has_lasting_threads() -> bool:
+    """Whether the script has a thread that Python would wait for."""
+    return any(
+        not each.daemon and each is not threading.main_thread() for each in threading.enumerate()
+    )
 
 
 def what_holds(stack: Sequence[FrameType], others: Mapping[int, FrameType]) -> str:

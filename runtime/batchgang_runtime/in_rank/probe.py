@@ -41,6 +41,8 @@ class Probe:
         self._channel: Channel | None = None
         self._rank = int(os.environ["RANK"])
         self._world_size = int(os.environ["WORLD_SIZE"])
+        self._store_port = os.environ.get("MASTER_PORT")
+        self._is_in_the_jobs_group = False
         self._main_thread = 0
         self._has_joined = self._has_left_group = self._is_leaving = False
         self._clean_ups = endings.CleanUps()
@@ -135,10 +137,13 @@ class Probe:
             text,
             self._is_leaving,
             self._world_size > 1 and self._collectives.is_blind(),
-            polls=bool(reading.waits) and calls.may_poll(stack),
+            polls=bool(reading.waits) and calls.polls(stack),
             connections=self._connections.finished,
             left_group=self._has_left_group,
             held_by=held_by,
+            threads_may_work=(reading.only_gloo or self._is_leaving)
+            and endings.has_lasting_threads(),
+            in_the_jobs_group=self._is_in_the_jobs_group,
         )
         handled = error.__context__ if error else endings.handled_in(self._main_thread)
         if handled and self._clean_ups.is_for(handled, reading.issued):
@@ -155,6 +160,7 @@ class Probe:
                 self._has_left_group = pg is None
                 if pg is not None:
                     self._joined(pg.rank(), pg.size())
+                    self._is_in_the_jobs_group |= _store_port(c10d, pg) == self._store_port
                 self._report()
 
         c10d.__dict__["_update_default_pg"] = update_default_pg
@@ -191,10 +197,20 @@ class Probe:
             self._channel = None
 
 
+def _store_port(c10d: ModuleType, pg: Any) -> str:
+    with contextlib.suppress(Exception):
+        store = c10d._world.pg_map[pg][1]
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        return str(store.port)
+    return ""
+
+
 def _with_clean_up(sample: RankSample, error: BaseException) -> RankSample:
     lines = "".join(traceback.format_exception_only(type(error), error)).splitlines()
     said = next(line for line in lines if not line.startswith(" "))
-    sample = replace(sample, handling=f"{shorten(said, 300)} at {endings.raised_at(error)}")
+    handling = f"{shorten(said, 300)} at {endings.raised_at(error)}"
+    sample = replace(sample, handling=handling, unwinding=endings.is_on_its_way_up(error))
     if not sample.deep:
         return sample
     text = f"which is handling:\n{endings.format_error(error)}\n{sample.other_threads}"

@@ -48,6 +48,9 @@ class RankView:
     error: str = ""  # one line
     echo: bool = False  # that error is what losing a peer looks like
     handling: str = ""  # the exception that it is cleaning up after, with its place
+    unwinding: bool = False  # and that clean-up will pass it on
+    printed_error: str = ""  # just before it began to leave, as ahead of sys.exit(1)
+    last_line: str = ""  # of its standard error, if it came just before then
     still_s: float | None = None  # since its main thread moved, read or wrote
     raised_s: float = 0.0  # since `error`, if it is sure to end the rank
     held_by: str = ""  # what keeps it from exiting

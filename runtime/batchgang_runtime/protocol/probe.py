@@ -89,6 +89,9 @@ class RankSample(Message):
     left_group: bool = False  # it has destroyed its process group
     held_by: str = ""  # what keeps it from exiting, once it is leaving
     handling: str = ""  # the exception that it is cleaning up after, with its place
+    unwinding: bool = False  # and that clean-up will pass it on
+    threads_may_work: bool = False  # it has threads that are no daemons, and nothing else spins
+    in_the_jobs_group: bool = False  # as opposed to one with a store of its own
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def p2p(op, peer=None, **more):
     return view(wait(op, None, certain=False, peer=peer), **more)
 
 
-RAISED = {"handling": "ValueError: bad label at train.py:8", "line": 11}
+RAISED = {"handling": "ValueError: bad label at train.py:8", "unwinding": True, "line": 11}
 GONE = view(state=hangs.EXITED)
 
 CASES = {
@@ -123,6 +123,8 @@ CASES = {
         [WAITER, *[view(wait("barrier"), **RAISED)] * 3], [1, 2, 3], "(nodes 0, 1) raised"),
     "its barrier passes for the others' all_reduce": (
         [WAITER, WAITER, view(wait(), **RAISED), WAITER], [2], "rank 2 (node 1) raised ValueError"),
+    "one works beside its own collective": (
+        [p2p("recv", 1), view(wait(certain=False), busy=True), GONE, GONE], [1], "is busy at"),
     "a victim is handling an error": (
         [view(wait(), **RAISED), WAITER, WAITER, SLEEPER], [3], "; rank 0 is handling ValueError"),
 }  # fmt: skip

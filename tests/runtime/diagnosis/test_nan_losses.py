@@ -4,6 +4,8 @@ from batchgang_runtime.diagnosis.nan_losses import LossWatch
 
 FORMATS = [
     "step 7 loss {}",
+    "the loss is {}",
+    "Loss at step 3: {}",
     "iter 7: loss {}, time 41.2ms, mfu 3.1%",
     "step 7: train loss {}, val loss {}",
     "Train: 0 [ 50/1251] Loss: {} ({})  Time: 0.4s",
@@ -44,6 +46,9 @@ def test_a_loss_that_stays_nan_is_told_once_and_one_that_recovers_is_taken_back(
         (["loss nan", "aux_loss 0.0"] * 4, 4),
         (["{'loss': 0.0, 'grad_norm': nan, 'epoch': 1}"] * 2 + ["{'train_loss': 0.53}"], 2),
         (["skipping a batch with loss nan", "train_loss 0.5"], 0),
+        (["loss: nan", *["loss_scale: 1"] * 4] * 3, 3),
+        (["lr 0.1, best_loss: nan"], 0),
+        (["loss nan count: 0", "Checked loss NaN/Inf: none found"], 0),
         (["val_loss nan"] * 3 + ["train_loss 0.5"] * 9, 0),
         (["{'loss': 0.7, 'grad_norm': nan}", "stop_on_nan_loss: True", "loss nanoGPT"], 0),
         (

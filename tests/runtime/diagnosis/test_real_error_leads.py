@@ -62,6 +62,12 @@ def test_the_users_line_is_kept_from_the_middle_of_a_long_traceback():
         ),
         ("t.py: error: bad flag\n" + traceback(BANNER), CALLED, "t.py: error: bad flag"),
         ("", CALLED, CALLED),
+        (
+            traceback("ImportError: apex") + "run: no input\n",
+            CALLED,
+            f"run: no input; then {CALLED}",
+        ),
+        (traceback("ImportError: apex"), CALLED.replace("1.", "2."), CALLED.replace("1.", "2.")),
     ],
 )
 def test_a_wrappers_error_gives_way_to_its_childs(before, wrapper, error):
@@ -115,6 +121,8 @@ def test_a_clean_up_that_fails_does_not_hide_the_first_error(first, error):
         ),
         (traceback("E: x").replace("model(batch)", "retry('uncorrectable ECC error')"), ""),
         ("Its last traceback, 3600 s before it ended:\n" + traceback("MemoryError"), ""),
+        ("looked for 'Xid 79' and 'fallen off the bus': none found", ""),
+        ("subprocess.CalledProcessError: Command 'grep fallen off the bus' returned", ""),
         ("NVRM: Xid (PCI:0000:10:1c): 13, Graphics Exception", ""),
         ("RuntimeError: CUDA error: device-side assert triggered", ""),
         ("unable to allocate shared memory(shm) for file </torch_1>: Too many open files", ""),

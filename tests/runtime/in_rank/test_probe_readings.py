@@ -4,15 +4,16 @@ import ctypes
 import os
 import pickle
 import sys
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchgang_runtime.in_rank.calls import is_in_work_wait
+from batchgang_runtime.in_rank.calls import is_in_work_wait, polls
 from batchgang_runtime.in_rank.collectives import C10D, Collectives, read_recorders, recorder_dump
-from batchgang_runtime.in_rank.endings import CleanUps
+from batchgang_runtime.in_rank.endings import CleanUps, is_on_its_way_up
 from batchgang_runtime.in_rank.recorders import dump_recorders, turn_on_old_recorder
 from batchgang_runtime.in_rank.role import is_launcher
 from batchgang_runtime.model.stacks import Frame, from_faulthandler, place_of, render
@@ -75,7 +76,8 @@ def test_a_recorded_send_gives_its_peer_and_its_timeout():
         ("work.wait()", True),
         ("[each.wait() for each in [work]]", True),
         ("(lambda: work)().wait()", True),
-        ("work.wait(5)", False),
+        ("work.wait(timeout=dict(hours=1 + 2))", True),
+        ("work.join(work.wait)", False),
         ("work.join()", False),
         ("os = work; os.wait()", False),
     ],
@@ -83,7 +85,7 @@ def test_a_recorded_send_gives_its_peer_and_its_timeout():
 def test_a_call_of_wait_is_told_by_its_instruction(line, is_a_wait):
     seen = []
 
-    def look(*_):
+    def look(*_, **__):
         seen.append(is_in_work_wait([sys._getframe(1)]))
 
     code = compile(line, "train.py", "exec")
@@ -275,3 +277,38 @@ def test_only_an_exception_that_stays_in_its_handler_is_being_cleaned_up_after()
     assert not any(clean_ups.is_for(OSError(111, "refused"), 7) for _ in range(5))
     missing = ImportError("apex")
     assert not any(clean_ups.is_for(missing, 7) for _ in range(5))
+
+
+@pytest.mark.parametrize(
+    ("code", "is_a_poll"),
+    [
+        ("while not work.is_completed(): look()", True),
+        ("while not all(each.is_completed() for each in [work]): look()", True),
+        ("while True:\n  if work.is_completed(): break\n  look()", True),
+        ("while not seen: look()\nwork.is_completed()", False),
+        ("for _ in range(2):\n  look()\n  work.is_completed()", False),
+    ],
+)
+def test_only_a_loop_that_ends_with_the_operation_is_a_poll(code, is_a_poll):
+    seen = []
+    work = SimpleNamespace(is_completed=lambda: bool(seen))
+    exec(code, {"work": work, "seen": seen, "look": lambda: seen.append(polls([sys._getframe(1)]))})
+    assert seen[0] == is_a_poll
+
+
+@pytest.mark.parametrize(
+    ("code", "goes_up"),
+    [
+        ("try: 1 / 0\nfinally:\n  look()\n  if look: pass", True),
+        ("with closing(SimpleNamespace(close=look)): 1 / 0", True),
+        ("try: 1 / 0\nexcept Exception: look(); raise", True),
+        ("try: 1 / 0\nexcept Exception as error: look()", False),
+        ("try: 1 / 0\nexcept Exception:\n  look()\n  if not look: raise", False),
+    ],
+)
+def test_a_handler_that_passes_its_exception_on_is_told_from_one_that_ends_it(code, goes_up):
+    seen = []
+    names = {"look": lambda: seen.append(is_on_its_way_up(sys.exc_info()[1]))}
+    with suppress(ZeroDivisionError):
+        exec(code, names | {"closing": closing, "SimpleNamespace": SimpleNamespace})
+    assert seen == [goes_up]

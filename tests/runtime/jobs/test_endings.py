@@ -48,43 +48,97 @@ def test_ranks_that_all_raised_and_cannot_exit_fail_with_their_error(gang):
     assert 'File "<string>", line 4' in gang.report["evidence"]
 
 
-def test_an_idle_gang_is_stopped_with_the_error_whose_clean_up_it_is_stuck_in(gang):
-    code = "try: {}['label']\nfinally: time.sleep(600)"
-    run = gang.single(python(code), *NO_CHECK, env={"BATCHGANG_IDLE_TIMEOUT": "2s"})
+@pytest.mark.parametrize(
+    ("handler", "limit", "cause"),
+    [("finally", "--hang-timeout", "hang"), ("except KeyError", "--idle-timeout", "idle")],
+)
+def test_a_rank_that_rests_in_a_handler_is_named_with_its_error(gang, handler, limit, cause):
+    code = f"try: {{}}['label']\n{handler}: time.sleep(600)"
+    run = gang.single(python(code), *NO_CHECK, limit, "2s")
     assert run.wait() == 124, run.output
-    assert gang.report["cause"] == "idle"
+    assert gang.report["cause"] == cause
     assert gang.report["summary"].startswith(
         "rank 0 (node 0) raised KeyError: 'label' at <string>:2"
     )
+
+
+def test_an_error_that_was_printed_ahead_of_a_stuck_exit_is_not_lost(gang):
+    code = """import traceback
+threading.Thread(target=time.sleep, args=[600]).start()
+try: raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+except RuntimeError: traceback.print_exc(); sys.exit(1)"""
+    run = gang.single(python(IMPORTS + code), *QUICK)
+    assert run.wait() == 75, run.output
+    assert "uncorrectable ECC error" in gang.report["summary"]
+
+
+def test_a_helper_that_raised_and_cannot_exit_does_not_fail_its_rank(gang):
+    (gang.folder / "torch.py").write_text("")
+    (gang.folder / "helper.py").write_text(
+        "import threading, time, torch\n"
+        "threading.Thread(target=time.sleep, args=[4]).start()\n1 / 0"
+    )
+    work = "import time, torch\nfor _ in range(20): print('.'); time.sleep(0.2)"
+    run = gang.single(
+        ["sh", "-c", f'(sleep 0.3; python helper.py) & python -c "{work}"; wait'], *QUICK
+    )
+    assert run.wait() == 0, run.output
 
 
 @pytest.mark.parametrize(
     ("line", "code", "named"),
     [
         ("nohup python train.py &", 1, "python train.py"),
+        ("(sleep 2; exec python train.py) &", 1, "python train.py"),
+        ("python train.py 0; python train.py &", 1, "python train.py"),
         ("python train.py crash & sleep 0.1", 1, ""),
         ("python train.py & python -c 'import time; time.sleep(1)'", 0, "python train.py"),
-        ("python train.py 0.3 &", 0, ""),
-        ("sleep 600 &", 0, "sleep 600"),
+        ("python train.py 0.2 &", 0, ""),
+        ("sleep 600 & python train.py 0", 0, "sleep 600"),
     ],
-    ids=["trainer", "trainer that crashes", "server", "trainer that finishes", "daemon"],
+    ids=["trainer", "late", "second stage", "crashing", "server", "finishing", "daemon"],
 )
 def test_what_is_left_in_the_background(gang, line, code, named):
     (gang.folder / "torch.py").write_text("")  # which is quick to import
     (gang.folder / "train.py").write_text(
-        "import sys, time, torch\ntime.sleep(0.3)\ntime.sleep(float((sys.argv + [600])[1]))"
+        "import sys, time, torch\ntime.sleep(0.2)\ntime.sleep(float((sys.argv + [600])[1]))"
     )
-    run = gang.single(["sh", "-c", line], *NO_CHECK)
+    run = gang.single(["sh", "-c", line], *NO_CHECK, "--grace", "4")
     assert run.wait() == code, run.output
-    assert gang.report["cause"] != "completed" or not code
     assert (f"left running on node 0: {named}" in run.verdict) == bool(named)
 
 
-@pytest.mark.parametrize("capture", [False, True])
-def test_a_wrappers_child_has_the_first_word(gang, capture):
+@pytest.mark.parametrize(
+    ("before", "store", "code"),
+    [("", "env://", 1), ("PYTHONPATH=", "env://", 1), ("", "file://$PWD/store", 0)],
+    ids=["trainer", "trainer without the probe", "server"],
+)
+def test_one_that_joined_the_jobs_group_is_the_trainer_whatever_ran_beside_it(
+    gang, before, store, code
+):
+    (gang.folder / "left.py").write_text(
+        "import sys, time, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', sys.argv[1], rank=0, world_size=1)\n"
+        "open('up', 'w'); time.sleep(600)"
+    )
+    client = "import os, time\nwhile not os.path.exists('up'): time.sleep(0.1)\ntime.sleep(0.6)"
+    run = gang.single(
+        ["sh", "-c", f'{before} python left.py {store} & python -c "{client}"'], *NO_CHECK
+    )
+    assert run.wait() == code, run.output
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "run(child, check=True)",
+        "run(child, check=True, capture_output=True)",
+        "check_output(child, stderr=-2)",
+    ],
+)
+def test_a_wrappers_child_has_the_first_word(gang, call):
     child = python("{}['label']")
-    wrapper = f"import subprocess; subprocess.run({child}, check=True, capture_output={capture})"
-    run = gang.single(python(wrapper), *NO_CHECK)
+    run = gang.single(python(f"import subprocess; child = {child}; subprocess.{call}"), *NO_CHECK)
     assert run.wait() == 1
     assert gang.report["summary"] == "rank 0 (node 0) exited with code 1: KeyError: 'label'"
 

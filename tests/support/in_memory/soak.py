@@ -20,6 +20,7 @@ LONGEST_S = 700
 # What a rank does, and the outcome and cause that it earns.
 FAULTS = {
     "raises": ("failed", "rank_failed"),
+    "raises as its host dies": ("failed", "rank_failed"),
     "exits with 7": ("failed", "rank_failed"),
     "loses a peer": ("failed", "peer_lost"),
     "raises and is held": ("failed", "rank_failed"),
@@ -50,7 +51,7 @@ HARMLESS = (
 MISHAPS = (
     *HARMLESS,
     *("kill", "kill", "SIGTERM", "SIGTERM", "SIGINT"),
-    *("freeze", "partition", "long freeze", "long partition"),
+    *("freeze", "partition", "long freeze", "long freeze", "long partition"),
     *("unkillable", "unkillable", "fetch fails", "upload fails", "check crashes"),
 )
 # After the job's or the ranks' start. They crowd around the moments at which the job moves on.
@@ -137,6 +138,9 @@ def on_start(story, job, new):
     faults = story.faults_of(new.generation)
     for rank in new.numbers:
         new.begin(rank, works=True)
+        if rank in faults and faults[rank][0] == "raises as its host dies":
+            blow = partial(strike, story, job, new.node, "kill")
+            job.loop.call_later(faults[rank][1] + 0.5, blow, context=Context())
         for after_s, deed in deeds_of(new, rank, faults):
             new.node.process.run(lambda deed=deed: new.is_stopping or deed(), after_s=after_s)
 
@@ -148,6 +152,7 @@ def deeds_of(ranks, rank, faults):
     kinds, error = {kind for kind, _ in faults.values()}, f"Error{'ABC'[ranks.generation]}"
     instead = {
         "raises": [leave(1, error)],
+        "raises as its host dies": [leave(1, error)],
         "exits with 7": [leave(7)],
         "loses a peer": [leave(1, "[pair.cc] Connection closed by peer", echo=True)],
         "raises and is held": [begin(error=error, is_leaving=True)],
@@ -255,6 +260,13 @@ def assert_verdict_fits(story, job):
     if verdict.cause in (Cause.RANK_FAILED, Cause.HANG, Cause.STUCK_AT_EXIT):
         assert {each.rank for each in verdict.culprits} <= faults.keys()
     blamed = {each.node for each in verdict.culprits}
+    died_before_stopping = {
+        node.index
+        for node in job.nodes
+        if node.code == -9 and node.ranks and not node.ranks.is_gone
+    }
+    if blamed & died_before_stopping and not any(kind[:3] == "SIG" for _, kind in story.blows):
+        assert verdict.outcome is Outcome.BAD_NODE or job.cause == "left_in_background"
     if verdict.cause is Cause.GPU_FAULT:
         broken = (rank for rank, kind in faults.items() if FAULTS[kind][1] == "gpu_fault")
         assert blamed <= set(map(main.ranks.layout.node_of, broken))

@@ -143,13 +143,25 @@ def _last_words(lines: Sequence[str], code: int) -> tuple[str, Sequence[str]]:
 
 def _most_telling(tracebacks: Sequence[Traceback]) -> Traceback | None:
     own = [each for each in tracebacks if not each.at_shutdown and not is_a_wrappers(each.text)]
-    # Under a launcher several workers share the stream, and one's cause has the others' echoes.
-    fatal = [each for each in own if each.uncaught]
-    if any(is_a_wrappers(each.text) for each in tracebacks):
-        fatal = fatal or own
     innermost = [each for each in tracebacks if is_a_wrappers(each.text)][:1]
+    if innermost and not _may_be_of_a_python(innermost[0]):  # then earlier ones were dealt with
+        later = tracebacks[tracebacks.index(innermost[0]) :]
+        own = [each for each in own if each.uncaught or each in later]
+    # Under a launcher several workers share the stream, and one's cause has the others' echoes.
+    fatal = [each for each in own if each.uncaught] or (own if innermost else [])
     causes = [each for each in fatal if not is_echo(each.lines)]
     return next(reversed(causes or fatal or own or innermost or tracebacks), None)
+
+
+def _may_be_of_a_python(wrapper: Traceback) -> bool:
+    """Whether the child that failed can have ended with a traceback, which gives status 1."""
+    status = re.search(
+        r"^subprocess\.CalledProcessError.* exit status (\d+)\.$", wrapper.text, re.M
+    )
+    if not status:
+        return True
+    speaker = re.match(r"([\w.-]+): ", wrapper.before[-1]) if wrapper.before else None
+    return status[1] == "1" and not (speaker and speaker[1] in status[0])
 
 
 def _was_handled(

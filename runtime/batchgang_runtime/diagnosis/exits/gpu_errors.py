@@ -12,10 +12,12 @@ HARDWARE_FIX = "That is the hardware's fault, not the script's. Run the job agai
 # Each is a pattern, a cause and a fix.
 GPU_ERRORS = {
     "gpu-fault": (
-        r"uncorrectable (ECC|NVLink) error|(ECC|NVLINK)_UNCORRECTABLE"
+        # Only in an error's own line: a script may say that it has looked for these.
+        r"^(?!.*CalledProcessError).*(Error|Exception|error: |NVRM: |Cuda failure|NCCL WARN).*"
+        r"(uncorrectable (ECC|NVLink) error|(ECC|NVLINK)_UNCORRECTABLE"
         r"|fallen off the bus|GPU is lost|GPU requires reset"
-        r"|Unable to determine the device handle for (GPU|gpu)"
-        rf"|\bXid( \(PCI:[^)]*\))?:? ({'|'.join(map(str, SERIOUS_XIDS))})\b",
+        rf"|\bXid( \(PCI:[^)]*\))?:? ({'|'.join(map(str, SERIOUS_XIDS))})\b)"
+        r"|^(\S+: )?Unable to determine the device handle for (GPU|gpu)",
         "a GPU has failed",
         HARDWARE_FIX,
     ),

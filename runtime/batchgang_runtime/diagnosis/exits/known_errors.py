@@ -160,7 +160,7 @@ def recognise(error: str, log: str) -> str:
     whole, error = error, without_frames(error.partition(OLD_TRACEBACK)[0])
     # What fails after a GPU has is no news. Otherwise an earlier exception was dealt with.
     for key in HARDWARE:
-        if re.search(_RAISED[key].pattern, error):
+        if re.search(_RAISED[key].pattern, error, re.MULTILINE):
             return key
     last = error.rpartition("During handling of the above exception")[2]
     log = log if _OF_NCCL.search(whole) else ""

@@ -33,7 +33,7 @@ class Traceback:
     lines: list[str]  # with those that it is chained to, and without torch's prefix
     uncaught: bool  # certainly: torch marks with `[rankN]:` only what reaches the top
     at_shutdown: bool  # raised while Python was shutting down
-    before: Sequence[str] = ()  # the output that led up to it, without torch's log
+    before: Sequence[str] = ()  # the output that led up to it, since any other, without torch's log
 
     @property
     def text(self) -> str:
@@ -129,7 +129,9 @@ def last_traceback(output: bytes, at: float) -> Traceback | None:
         end += 1
     kept = [_HEADER, *(line for line in bare[start + 1 : end] if line.strip())]
     at_shutdown = start > 0 and bare[start - 1].startswith(_AT_SHUTDOWN)
-    before = [line for line in lines[:start][-_MOST_LINES_BEFORE:] if not _LOG_LINE.match(line)]
+    since = min(_end_of_frames(bare, headers[-1]) + 1, start) if headers else 0
+    earlier = lines[since:start][-_MOST_LINES_BEFORE:]
+    before = [line for line in earlier if not _LOG_LINE.match(line)]
     return Traceback(at, kept, prefixed, at_shutdown, before)
 
 

@@ -48,10 +48,15 @@ def _raised(survey: SurveyResult, raised: Sequence[RankView]) -> Stall:
 
 
 def _stuck_at_exit(survey: SurveyResult, stuck: Sequence[RankView], limit: str) -> Stall:
-    summary = wording.cannot_exit(stuck, survey.node_of)
+    stuck = sorted(stuck, key=lambda each: not each.printed_error)
+    first, summary = stuck[0], wording.cannot_exit(stuck, survey.node_of)
     if any(each.state == hangs.EXITED for each in survey.views):
         summary += ", and every other rank has exited 0"
-    verdict = _hung(survey, Cause.STUCK_AT_EXIT, summary, stuck, wording.exit_advice(stuck, limit))
+    if first.last_line and not first.printed_error:  # it may be that of sys.exit("no data")
+        summary += f"; its last line on standard error: {first.last_line}"
+    # After an error the script has not run to its end, so another start may help.
+    cause = Cause.HANG if first.printed_error else Cause.STUCK_AT_EXIT
+    verdict = _hung(survey, cause, summary, stuck, wording.exit_advice(stuck, limit))
     waited_s = min(each.unchanged_s for each in stuck)
     return _stall(survey, verdict, stuck, waited_s, survey.stalled_s())
 
@@ -63,7 +68,9 @@ def _idle(survey: SurveyResult, running: Sequence[RankView]) -> Stall | None:
     others_have_ended = any(map(has_ended, survey.views))
     culprits = handlers or (running if others_have_ended else [])
     summary, advice = wording.idleness(running, survey.node_of), wording.idle_advice(running)
-    verdict = _hung(survey, Cause.IDLE, summary, culprits, advice)
+    # An exception that is on its way up has doomed its rank, so this is no pause on purpose.
+    cause = Cause.HANG if any(each.unwinding for each in handlers) else Cause.IDLE
+    verdict = _hung(survey, cause, summary, culprits, advice)
     return _stall(survey, verdict, running, survey.stalled_s(), survey.stalled_s())
 
 

@@ -65,7 +65,7 @@ class Stall:
 
 def examine(survey: SurveyResult, layout: Layout, limit: str = "--hang-timeout") -> Stall | None:
     """None if no rank waits for another. `limit` names the option that ends the wait."""
-    views = in_one_world(survey.views)
+    views = in_one_world(map(_without_what_it_works_beside, survey.views))
     diagnosis = diagnose(views)
     if diagnosis is None:
         return None
@@ -108,6 +108,11 @@ def examine(survey: SurveyResult, layout: Layout, limit: str = "--hang-timeout")
         frozenset((views[rank].state, views[rank].place) for rank in culprits if rank in views),
         waiter.wait.timeout_s,
     )
+
+
+def _without_what_it_works_beside(view: RankView) -> RankView:
+    is_beside = view.busy and not any(each.certain or each.number is None for each in view.waits)
+    return replace(view, waits=()) if is_beside and view.waits else view
 
 
 def _is_blocked(view: RankView) -> bool:

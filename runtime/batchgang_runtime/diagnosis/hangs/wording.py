@@ -90,11 +90,11 @@ def advice(
 def cannot_exit(views: Sequence[RankView], node_of: NodeOf) -> str:
     """Those that are like the first are described, and the rest are only named."""
     first = views[0]
-    alike = [each.rank for each in views if held_by(each) == held_by(first)]
-    shown = [first.rank] if first.error else alike
-    is_at_work = first.busy and not first.error
-    deed = f"raised {first.error} and " * bool(first.error)
-    deed += "has not exited" if is_at_work else "cannot exit"
+    shown = [each.rank for each in views if held_by(each) == held_by(first)]
+    deed = "has not exited" if first.busy else "cannot exit"
+    if first.error or first.printed_error:
+        did = f"raised {first.error}" if first.error else f"printed {first.printed_error}"
+        shown, deed = [first.rank], f"{did} and cannot exit"
     rest = {each.rank for each in views} - set(shown)
     also = f"; {numbered('rank', rest)} too" if rest else ""
     return f"{_who(shown, node_of)} {deed}, held by {held_by(first)}{also}"
@@ -126,7 +126,7 @@ def idleness(running: Sequence[RankView], node_of: NodeOf) -> str:
 
 
 def idle_advice(running: Sequence[RankView]) -> str:
-    if cleaning_up(running):
+    if any(each.unwinding for each in cleaning_up(running)):
         return _CLEAN_UP
     if not running:
         return "Look at what the command does after its launcher, or raise --idle-timeout."
@@ -221,7 +221,8 @@ def _pause_advice(view: RankView, limit: str) -> str:
 
 def _stuck_in_clean_up(handlers: Sequence[RankView], node_of: NodeOf) -> str:
     alike = [each.rank for each in handlers if each.handling == handlers[0].handling]
-    return f"{_who(alike, node_of)} raised {handlers[0].handling}, and the clean-up is stuck"
+    how = "the clean-up is stuck" if handlers[0].unwinding else "has not left its handler"
+    return f"{_who(alike, node_of)} raised {handlers[0].handling}, and {how}"
 
 
 def held_by(view: RankView) -> str:

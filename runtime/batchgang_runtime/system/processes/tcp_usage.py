@@ -17,15 +17,23 @@ _HEADER, _SOCKET_BYTES, _INODE_AT, _BYTES_ACKED_AT = struct.Struct("IHHII"), 72,
 
 def read_traffic(pids: Collection[int], except_port: int) -> Traffic:
     """On these processes' open connections; none where the kernel does not tell."""
+    moved = {inode: total for inode, ports, total in _owned(pids) if except_port not in ports}
+    return Traffic(sum(moved.values()), frozenset(moved))
+
+
+def is_connected_to(pids: Collection[int], port: int) -> bool:
+    return any(port in ports for _, ports, _ in _owned(pids))
+
+
+def _owned(pids: Collection[int]) -> Iterator[tuple[int, tuple[int, ...], int]]:
+    """Each connection's inode, its two ports and the bytes that it has moved."""
     owned = {inode for pid in pids for inode in _socket_inodes(pid)}
-    moved = {}
     for family in (socket.AF_INET, socket.AF_INET6) if owned else ():
         with contextlib.suppress(OSError, struct.error):
             for record in _connections(family):
                 [inode] = struct.unpack_from("I", record, _INODE_AT)
-                if inode in owned and except_port not in struct.unpack_from("!HH", record, 4):
-                    moved[inode] = _bytes_moved(record)
-    return Traffic(sum(moved.values()), frozenset(moved))
+                if inode in owned:
+                    yield inode, struct.unpack_from("!HH", record, 4), _bytes_moved(record)
 
 
 def _socket_inodes(pid: int) -> Iterator[int]:
