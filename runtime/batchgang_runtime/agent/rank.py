@@ -196,6 +196,7 @@ class Rank:
                 known_error=known_error,
                 worker=cause.worker,
                 left_first=cause.left_first,
+                left_a_python=any(each.alive for each in self.probes.attached()),
             )
         )
 

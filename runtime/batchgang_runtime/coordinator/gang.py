@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from batchgang_runtime.coordinator.roster import Roster
 from batchgang_runtime.diagnosis import blame
-from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled
+from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled, RankExit
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import numbered
@@ -37,6 +37,7 @@ class Gang:
         self.survivors: dict[int, Sequence[int]] = {}  # by node, the pids that outlived SIGKILL
         self._has_finished = self._a_node_is_going = False
         self._stopping: set[int] = set()
+        self._in_doubt: set[int] = set()  # nodes that have yet to say what they left running
         self._changed = asyncio.Event()
 
     @property
@@ -59,7 +60,8 @@ class Gang:
             self._stopping.discard(event.node)
         self._a_node_is_going |= isinstance(event, NodeLost | NodeSignalled)
         is_a_launch = isinstance(event, Fault) and event.verdict.cause is Cause.WRONG_LAUNCH
-        if not self._has_finished or is_a_launch:
+        is_in_doubt = isinstance(event, NodeLost) and event.node in self._in_doubt
+        if not self._has_finished or is_a_launch or is_in_doubt:
             self.events.append(event)
             if self.troubled_at is None and blame.is_trouble(event):
                 self.troubled_at = now()
@@ -69,8 +71,13 @@ class Gang:
         self.record(Fault(now(), verdict))
 
     def mark_finished(self) -> None:
-        """The work is done, and nothing that happens to a node from now on can undo it."""
+        """The work is done, and nothing that happens to a node from now on can undo it.
+
+        But a node that may have left a trainer running must live to say so.
+        """
         self._has_finished = True
+        exits = (each for each in self.events if isinstance(each, RankExit))
+        self._in_doubt = {each.node for each in exits if each.report.left_a_python}
 
     def wake(self) -> None:
         """Has every wait look at its condition again."""
@@ -113,11 +120,13 @@ class Gang:
         await self.until(lambda: not self._stopping, deadline)
         if silent := sorted(self._stopping):
             self.console.warn(f"{numbered('node', silent)} did not answer the order to stop")
+        is_cut_off = bool(silent) and self.roster.hears_no_one()
         for node in silent:
             address = self.roster.address_of(node)
-            self.record(NodeLost(deadline, node, address, "it fell silent", True))
+            self.record(NodeLost(deadline, node, address, "it fell silent", True, is_cut_off))
 
     def on_stopped(self, node: int, survivors: Sequence[int]) -> None:
         self._stopping.discard(node)
+        self._in_doubt.discard(node)
         if survivors:
             self.survivors[node] = survivors

@@ -143,9 +143,9 @@ class Roster:
             silent = lost.silent_since is not None
             self._heard_until_lost |= not link.has_been_silent
             address = self.address_of(node)
-            self._on_event(NodeLost(at, node, address, str(lost), silent, self._hears_no_one()))
+            self._on_event(NodeLost(at, node, address, str(lost), silent, self.hears_no_one()))
 
-    def _hears_no_one(self) -> bool:
+    def hears_no_one(self) -> bool:
         links = [each.link for node, each in self.members.items() if node != self._own.node]
         is_silent = len(links) > 1 and all(link.has_been_silent for link in links)
         return is_silent and not self._heard_until_lost

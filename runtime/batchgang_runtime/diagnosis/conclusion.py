@@ -125,7 +125,7 @@ def _corrected_by_hardware(verdict: Verdict, record: GenerationRecord) -> Verdic
         if isinstance(each, NodeSignalled) and blame.is_a_stop(each, record.layout):
             return verdict  # nodes go because the job is being stopped, which needs no retry
     could_restart = record.has_restarts_left and is_curable(verdict)
-    return hardware.with_later_loss(verdict, events, could_restart)
+    return hardware.with_later_loss(verdict, events, record.layout, could_restart)
 
 
 def _corrected_by_groups(verdict: Verdict, record: GenerationRecord) -> Verdict:

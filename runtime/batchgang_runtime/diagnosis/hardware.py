@@ -1,10 +1,10 @@
 """Whether a GPU or its host, and not the script, is what ended the ranks."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchgang_runtime.diagnosis import blame
-from batchgang_runtime.diagnosis.events import Event, NodeLost, NodeSignalled, RankExit
+from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled, RankExit
 from batchgang_runtime.diagnosis.exits.gpu_errors import (
     HARDWARE,
     HARDWARE_FIX,
@@ -13,7 +13,8 @@ from batchgang_runtime.diagnosis.exits.gpu_errors import (
 )
 from batchgang_runtime.diagnosis.exits.known_errors import KNOWN_ERRORS, recognise
 from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
-from batchgang_runtime.model.phrases import numbered, shorten, signal_name
+from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.phrases import numbered, shorten
 from batchgang_runtime.model.tracebacks import without_frames
 from batchgang_runtime.model.verdict import GPU_HEALTH, Cause, Note, Outcome, Verdict, bad_node
 from batchgang_runtime.protocol.training import GpusRead, Xid
@@ -73,28 +74,28 @@ def with_gpu_faults(
     return verdict.with_notes(*_other_faults(faults))
 
 
-def with_later_loss(verdict: Verdict, events: Sequence[Event], could_restart: bool) -> Verdict:
+def with_later_loss(
+    verdict: Verdict, events: Sequence[Event], layout: Layout, could_restart: bool
+) -> Verdict:
     """A host that is dying often takes a rank first. A loss also rules out a restart here."""
-    if verdict.outcome not in _OF_THE_COMMAND:
+    gone = {each.node for each in events if isinstance(each, NodeLost | NodeSignalled)}
+    was_its_node = any(each.node in gone for each in verdict.culprits)
+    if verdict.outcome not in _OF_THE_COMMAND or not (was_its_node or (gone and could_restart)):
         return verdict
-    culprits = {each.node for each in verdict.culprits}
-    for each in events:
-        if isinstance(each, NodeLost | NodeSignalled) and (each.node in culprits or could_restart):
-            is_lost = isinstance(each, NodeLost)
-            how = (
-                f"was lost: {each.how}"
-                if isinstance(each, NodeLost)
-                else f"got {signal_name(each.number)}"
-            )
-            advice = (
-                "A failing host can look just like this, so the job may pass on another."
-                if each.node in culprits
-                else "The ranks could not be restarted without that node, so run the job again."
-            )
-            summary = f"{verdict.summary}; then node {each.node} ({each.address}) {how}"
-            cause = Cause.NODE_LOST if is_lost else Cause.NODE_SIGNALLED
-            return bad_node(cause, summary, [each.node], advice, verdict.evidence)
-    return verdict
+    loss = blame.decide([each for each in events if _is_of_a_host(each)], layout)
+    advice = (
+        "A failing host can look just like this, so the job may pass on another."
+        if was_its_node
+        else "The ranks could not be restarted after that, so run the job again."
+    )
+    summary = f"{verdict.summary}; then {loss.summary}"
+    return replace(loss, summary=summary, evidence=verdict.evidence, advice=advice)
+
+
+def _is_of_a_host(event: Event) -> bool:
+    if isinstance(event, Fault):
+        return event.verdict.cause is Cause.MAIN_NODE_LOST
+    return isinstance(event, NodeLost | NodeSignalled)
 
 
 def _hardware_errors(

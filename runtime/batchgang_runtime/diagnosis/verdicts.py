@@ -216,15 +216,17 @@ def broken_gpus(node: int, fault: str) -> Verdict:
 
 
 def lost(losses: Sequence[NodeLost], layout: Layout) -> Verdict:
-    first, nodes = losses[0], [loss.node for loss in losses]
-    all_are_silent = len(losses) == layout.node_count - 1 > 1 and all(e.silent for e in losses)
-    if all_are_silent or any(loss.amid_silence for loss in losses):
+    if len(losses) == layout.node_count - 1 and sum(loss.silent for loss in losses) > 1:
+        # All that were left fell silent, which says more about the main node than about them.
+        losses = [loss for loss in losses if not loss.silent]
+    if not losses or any(loss.amid_silence for loss in losses):
         return bad_node(
             Cause.MAIN_NODE_LOST,
             f"the main node (node {layout.main_node}) is cut off: all other nodes fell silent",
             [layout.main_node],
             "Check the main node's network.",
         )
+    first, nodes = losses[0], [loss.node for loss in losses]
     summary = f"node {first.node} ({first.address}) was lost: {first.how}"
     if len(losses) > 1:
         summary += f"; {numbered('node', nodes[1:])} too"

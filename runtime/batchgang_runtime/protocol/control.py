@@ -63,6 +63,7 @@ class Exited(Message):
     known_error: str = ""  # a key of the table of advice
     worker: Worker | None = None  # under a launcher, the rank that all this is about
     left_first: int | None = None  # and one that had exited 0 before that one failed
+    left_a_python: bool = False  # still running, which may turn out to be its trainer
 
 
 @dataclass(frozen=True)

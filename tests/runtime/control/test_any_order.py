@@ -4,7 +4,10 @@ import pytest
 
 from support.in_memory.soak import play_and_judge
 
+# Stories of a main node that is cut off, and of a node that is lost with its trainer still running.
+RARE = (1834, 1913, 4158, 6322, 8132, 8617)
 
-@pytest.mark.parametrize("seed", range(300))
+
+@pytest.mark.parametrize("seed", [*range(300), *RARE])
 def test_every_job_ends_and_its_verdict_is_earned(seed):
     play_and_judge(seed)

@@ -15,6 +15,7 @@ from batchgang_runtime.protocol import check, hangs
 from batchgang_runtime.protocol.control import Exited
 from batchgang_runtime.protocol.files import LeftBehind, Problem, TransferError
 from batchgang_runtime.protocol.probe import WORLD, Wait, pack
+from batchgang_runtime.protocol.training import Leftovers
 from batchgang_runtime.system.tasks import now
 from batchgang_runtime.workers.check.nccl_log import read_nccl_log
 
@@ -186,11 +187,15 @@ class FakeRanks(_Processes):
             raised, text = bool(error), evidence or error
             self.exits[rank] = Exited(
                 rank - self.numbers[0], code, self.is_stopping, echo, error, text, raised,
-                raised and not echo, age_s, known_error,
+                raised and not echo, age_s, known_error, left_a_python=self._leaves_a_trainer,
             )  # fmt: skip
             self.exited_at = now()
             self._doings[rank] = replace(doing, since=now(), works=False)
             self.send(self.exits[rank])
+
+    @property
+    def _leaves_a_trainer(self):
+        return any(isinstance(each, Leftovers) and each.trainers for each in self.last_words)
 
     def begin(self, rank, **doing):
         self._doings[rank] = Doing(now(), **doing)

@@ -69,7 +69,7 @@ class _End:
         self.other = None
         self.transport = self
         self._reader = asyncio.StreamReader()
-        self._closed = False
+        self._closed = self.has_heard = False
         self._unsent = deque()
         self._in_flight = deque()
         host.ends.append(self)
@@ -107,4 +107,5 @@ class _End:
     def _arrive(self):
         data, other = self._in_flight.popleft(), self.other  # the oldest, whichever timer this is
         if not other._closed:
+            other.has_heard = True
             other._reader.feed_data(data) if data else other._reader.feed_eof()

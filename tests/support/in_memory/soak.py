@@ -276,6 +276,7 @@ def assert_verdict_fits(story, job):
         is_cut_off = any(node == main.index and "partition" in kind for node, kind in story.blows)
         is_a_toss_up = (is_cut_off and len(others - story.struck) == 1) or others <= story.struck
         is_a_toss_up |= is_cut_off and verdict.cause is Cause.NODE_MISSING
+        is_a_toss_up |= is_cut_off and report.startup == {} and _has_had_one_child(main)
         assert blamed <= story.struck or (is_a_toss_up and blamed <= {main.index, *others})
 
 
@@ -298,3 +299,7 @@ def assert_an_undisturbed_verdict_fits(job, deeds, faults):
             earned |= {("hung", "idle")} if ("hung", "hang") in earned else set()
         assert (outcome, job.cause) in earned
         assert culprits or job.cause == "idle"
+
+
+def _has_had_one_child(main):
+    return len({end.other.host for end in main.host.ends if end.has_heard} - {main.host}) == 1
