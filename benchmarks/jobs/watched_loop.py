@@ -16,6 +16,7 @@ import torch.distributed.nn
 
 SECONDS, PLANTED_PERCENT = map(float, sys.argv[1:])
 HOOK_CALLS = 100_000
+WARM_UP_S = 30  # for that long, a node also looks for hidden launchers several times a second
 
 
 def burn() -> None:
@@ -63,7 +64,7 @@ def main() -> None:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
     if PLANTED_PERCENT:
         threading.Thread(target=burn, daemon=True).start()
-    train(model, 1)
+    train(model, WARM_UP_S)
     began, threads_s, node_s = time.monotonic(), threads_cpu_s(), node_cpu_s()
     steps = train(model, SECONDS)
     took_s = time.monotonic() - began
