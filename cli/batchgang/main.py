@@ -30,7 +30,7 @@ app = typer.Typer(
 _ENDS_WITH_A_COMMAND = {"allow_interspersed_args": False}
 
 Nodes = Annotated[
-    int, typer.Option(min=1, max=MOST_NODES, metavar="N", help="How many nodes to start.")
+    int, typer.Option(min=1, max=MOST_NODES, metavar="N", help="How many nodes train.")
 ]
 
 

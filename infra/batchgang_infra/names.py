@@ -15,6 +15,7 @@ JOBS_PREFIX = "jobs/"
 SHARED_PATH = variables.SHARED_PATH
 SCRATCH_PATH = variables.SCRATCH_PATH
 HOST_SYS_PATH = "/host/sys"
+RETIRE_PATH = "/run/batchgang-retire"  # on a host and in its containers alike
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from batchgang_runtime.agent.agent import Agent
+from batchgang_runtime.agent.lease import Lease
 from batchgang_runtime.agent.machine import Machine
 from batchgang_runtime.arguments import parse_arguments, require_command
 from batchgang_runtime.diagnosis import verdicts
@@ -15,7 +16,9 @@ from batchgang_runtime.launchers.recognise import options_for
 from batchgang_runtime.model import batch
 from batchgang_runtime.model.batch import Identity
 from batchgang_runtime.model.bench_options import bench_wanted
+from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.fleet import read_fleet
+from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JOB_URL, JobPlace
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.options import (
@@ -31,6 +34,8 @@ from batchgang_runtime.protocol.control import PROTOCOL, Hello
 from batchgang_runtime.system.gpus import Gpus, find_gpus
 from batchgang_runtime.system.network.dialer import UnreachableError, dial
 from batchgang_runtime.system.program import Program, run_program
+
+_NO_SPARES_IN_A_BENCH = "Leave out --spares and --min-nodes."
 
 NewMachine = Callable[[NodeJob, Program], Machine]
 
@@ -65,11 +70,14 @@ async def _run(
     elif place:
         where = place.bucket, place.report_key(identity.attempt)
         program.reports.add_object(*where, options.transfer_timeout, program.console.warn)
+    size = GangSize.within(identity.nodes, options)
+    if bench and size.is_flexible:
+        raise ConfigError("the bandwidth test measures every node", _NO_SPARES_IN_A_BENCH)
     if not batch.is_multi_node_job(environ):
         program.console.say("no AWS Batch multi-node variables are set: running as a single node")
 
     gpus = await program.signals.unless_stopped(find_gpus(program.children, environ))
-    options = options_for(command, options, identity.nodes, len(gpus.ids), Surroundings(environ))
+    options = options_for(command, options, size.wanted, len(gpus.ids), Surroundings(environ))
     hello = hello_of(identity, options, gpus)
     # Nodes that were given no job id must still agree on one.
     run_id = identity.job_id or (batch.new_job_id("run") if identity.nodes == 1 else "none")
@@ -111,8 +119,12 @@ async def _follow(
             f"this is attempt {welcome.attempt}, though {batch.ATTEMPT} was {identity.attempt} here"
         )
         job = job.in_attempt(welcome.attempt)
-    verdict = await Agent(job.hello, link, program, new_machine(job, program)).run()
-    return Report(verdict, job_id=job.run_id, attempt=welcome.attempt, nodes=identity.nodes)
+    machine = new_machine(job, program)
+    lease = (
+        Lease(link, welcome.node_timeout_s, machine.kill_all_at) if welcome.needs_lease else None
+    )
+    verdict = await Agent(job.hello, link, program, machine, lease).run()
+    return Report(verdict, job_id=job.run_id, attempt=welcome.attempt, nodes=job.size.wanted)
 
 
 def hello_of(identity: Identity, options: JobOptions, gpus: Gpus) -> Hello:
@@ -130,4 +142,6 @@ def hello_of(identity: Identity, options: JobOptions, gpus: Gpus) -> Hello:
         gpu_fault=gpus.fault,
         node_timeout_s=options.node_timeout,
         grace_s=options.grace,
+        spares=options.spares,
+        min_nodes=options.min_nodes or 0,
     )

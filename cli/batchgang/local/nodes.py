@@ -15,6 +15,7 @@ from pathlib import Path
 from batchgang.local import node_entry
 from batchgang.local.plan import MAIN_NODE
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.tags import split_off_own_lines, without_routine_lines
 from batchgang_runtime.system.output.console import STDERR, STDOUT
@@ -28,15 +29,17 @@ from batchgang_runtime.system.program import Program
 # A node's longest line: every byte escaped, and a tag.
 _LINE_LIMIT = 4 * MAX_LINE_BYTES + 100
 _REPORT_LIMIT = 2**30
+_MOST_PIDS_SHOWN = 16
 _STOP_MARGIN_S = 20.0  # what a healthy node may need beyond the grace period
 
 
 class LocalNodes:
-    def __init__(self, program: Program, grace_s: float) -> None:
+    def __init__(self, program: Program, grace_s: float, size: GangSize) -> None:
         self.exit_codes: dict[int, int] = {}  # in order of exit
         self.gave_up = False  # on waiting for the main node
         self.report: Report | None = None  # the main node's latest
         self._program = program
+        self._size = size
         self._stop_s = grace_s + _STOP_MARGIN_S
         self._pids: dict[int, int] = {}
         self._relays: list[Relay] = []
@@ -61,6 +64,9 @@ class LocalNodes:
                 self._start(node, argv, environ, folders[node], stdin)
         finally:
             os.close(main_nodes_end)
+        if self._size.is_flexible and len(self._pids) <= _MOST_PIDS_SHOWN:
+            pids = ", ".join(f"node {node} is {pid}" for node, pid in self._pids.items() if node)
+            self._program.console.say(f"to rehearse a loss, kill a node by its pid: {pids}")
         self._program.signals.on_stacks_wanted = partial(self._signal, MAIN_NODE, signal.SIGUSR1)
         self._program.signals.listen(self._forward)
         await self._wait(lambda: MAIN_NODE in self.exit_codes)
@@ -111,7 +117,9 @@ class LocalNodes:
     def _ended(self, node: int, code: int) -> None:
         self.exit_codes[node] = code
         # The main node cannot see the death of a child that had not joined yet.
-        self._allow(self._stop_s)
+        if node == MAIN_NODE or self._size.total - len(self.exit_codes) < self._size.least:
+            self._allow(self._stop_s)
+        self._changed.set()
 
     def _forward(self, number: int) -> None:
         self._signal(MAIN_NODE, number)  # it stops the rest

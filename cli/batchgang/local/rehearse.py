@@ -24,7 +24,7 @@ from batchgang_runtime.system.program import Program
 @dataclass(frozen=True)
 class LocalJob:
     id: str
-    nodes: int
+    nodes: int  # with the spares
     command: Sequence[str]
     options: JobOptions
     rehearsal: Rehearsal

@@ -24,8 +24,9 @@ from batchgang_runtime.arguments import require_command
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.model.batch import new_job_id
 from batchgang_runtime.model.bench_options import bench_wanted
+from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.options import option_flags, report_option, resolve_options
-from batchgang_runtime.model.phrases import count, describe_exit
+from batchgang_runtime.model.phrases import describe_exit
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.variables import VISIBLE_DEVICES
 from batchgang_runtime.model.verdict import Cause, Verdict, bad_node, misconfigured
@@ -53,6 +54,7 @@ async def _run(
     options = resolve_options(flags, environ)
     if not bench_wanted({}, command, environ):
         require_command(command, "batchgang local --nodes 2")
+    size = GangSize.asked_for(nodes, options)
     rehearsal = read_rehearsal(flags, environ)
     for notice in rehearsal.notices:
         program.console.say(notice)
@@ -62,10 +64,10 @@ async def _run(
     mask = {name: value for name, value in rehearsal.env.items() if name == VISIBLE_DEVICES}
     gpus = await program.signals.unless_stopped(find_gpus(program.children, {**environ, **mask}))
     here = Surroundings({**environ, **rehearsal.env})
-    gpus_each = max(len(gpus.ids) // nodes, 1 if rehearsal.share_gpu else 0)
+    gpus_each = max(len(gpus.ids) // size.total, 1 if rehearsal.share_gpu else 0)
     options = local_options(command, options, nodes, gpus_each, here)
-    shares = (share_gpus if rehearsal.share_gpu else divide_gpus)(gpus, nodes, options.procs)
-    job = LocalJob(new_job_id("local"), nodes, command, options, rehearsal, environ)
+    shares = (share_gpus if rehearsal.share_gpu else divide_gpus)(gpus, size.total, options.procs)
+    job = LocalJob(new_job_id("local"), size.total, command, options, rehearsal, environ)
     try:
         async with node_places(job, program) as places:
             return await _run_nodes(job, places, shares, program)
@@ -78,7 +80,8 @@ async def _run(
 async def _run_nodes(
     job: LocalJob, places: Sequence[NodePlace], shares: GpuShares, program: Program
 ) -> Report:
-    program.console.say(f"starting {count(job.nodes, 'node')} on this machine; {shares.notice}")
+    size = GangSize.within(job.nodes, job.options)
+    program.console.say(f"starting {size.describe()} on this machine; {shares.notice}")
     environments = node_environments(
         job.shell,
         shares,
@@ -93,14 +96,14 @@ async def _run_nodes(
     # The verdict is taken from the report, so that it can be shown after every node's output.
     with claim_port() as port:
         options = replace(job.options, port=job.options.port or port, report=None)
-        gang = LocalNodes(program, options.grace)
+        gang = LocalNodes(program, options.grace, size)
         arguments = [*option_flags(options), "--", *job.command]
         await gang.run(arguments, environments, [place.folder for place in places])
 
     # If we had to stop the main node ourselves, its report says only that.
     if gang.report and (program.signals.received or not gang.gave_up):
         return gang.report
-    return Report(_lost_node(gang.exit_codes), job_id=job.id, attempt=1, nodes=job.nodes)
+    return Report(_lost_node(gang.exit_codes), job_id=job.id, attempt=1, nodes=size.wanted)
 
 
 def _lost_node(exit_codes: Mapping[int, int]) -> Verdict:

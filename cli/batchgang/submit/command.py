@@ -24,7 +24,7 @@ def submit(
     fleet: Annotated[
         str | None, _option("--fleet", "NAME", "Where it runs. Default: the only fleet.")
     ] = None,
-    nodes: Annotated[int, _option("--nodes", "N", "How many nodes to start. Default: 1.")] = 1,
+    nodes: Annotated[int, _option("--nodes", "N", "How many nodes train. Default: 1.")] = 1,
     name: Annotated[
         str | None, _option("--name", "NAME", "The job's name. Default: the script's.")
     ] = None,

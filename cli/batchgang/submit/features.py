@@ -31,6 +31,8 @@ def needed_features(spec: JobSpec, options: JobOptions) -> list[str]:
         "setup": options.setup,
         "setup_timeout": options.setup and options.setup_timeout != JobOptions().setup_timeout,
         "idle_timeout": options.idle_timeout,
+        "spares": options.spares,
+        "min_nodes": options.min_nodes,
         "from": spec.copy_checkpoints,
         "secret_key": any(
             SecretReference.parse(each).secret_id != each for each in spec.secrets.values()

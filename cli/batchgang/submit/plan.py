@@ -43,6 +43,7 @@ from batchgang.watch.jobs.receipts import Receipt
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
 from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JobFile, JobPlace
 from batchgang_runtime.model.options import VARIABLES, resolve_options
 from batchgang_runtime.model.phrases import count
@@ -69,10 +70,13 @@ class Plan:
 
 
 def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Plan:
-    fleet = cluster.fleet(spec.fleet)
-    if spec.nodes > fleet.max_nodes:
+    fleet, size = cluster.fleet(spec.fleet), spec.size
+    if size.total > fleet.max_nodes:
+        asked = f"--nodes is {spec.nodes}"
+        if size.spares:
+            asked = f"--nodes {spec.nodes} and --spares {size.spares} need {size.total} hosts"
         raise ConfigError(
-            f"--nodes is {spec.nodes}, but fleet {fleet.name} allows {fleet.max_nodes}",
+            f"{asked}, but fleet {fleet.name} allows {fleet.max_nodes}",
             "Ask for fewer, or raise its max_nodes in batchgang.toml and run `cdk deploy --all`.",
         )
     options, features = resolve_options({}, spec.variables), image_features(fleet, spec.image)
@@ -91,7 +95,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         links=dict(listing.links) if listing else {},
         needs=needs,
     )
-    if obstacle := queue_obstacle(read_queue(aws, fleet), fleet, spec.nodes):
+    if obstacle := queue_obstacle(read_queue(aws, fleet), fleet, size.total):
         raise obstacle
     definition = newest_definition(aws, fleet.job_definition)
     if definition is None:
@@ -103,7 +107,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     place = JobPlace(cluster.bucket, f"{JOBS_PREFIX}{stamp}-{secrets.token_hex(6)}/")
     if data:
-        check_data(aws, cluster, fleet, spec.nodes, data, notices)
+        check_data(aws, cluster, fleet, size.total, data, notices)
     if to_claim := _check_folders(aws, cluster, job_file, options.checkpoints, place):
         spec = replace(spec, variables={**spec.variables, CLAIMED_FOLDER: to_claim.path})
     user = caller_name(aws)
@@ -121,7 +125,10 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
             URL_TAG: place.url,
         },
     )
-    notices.say(describe_gang(fleet, spec.nodes, hourly_price(aws, fleet)))
+    price = hourly_price(aws, fleet)
+    notices.say(describe_gang(fleet, spec.nodes, price))
+    if size.spares:
+        notices.say(describe_spares(size, price))
     if listing:
         for notice in listing.notices:
             notices.say(notice)
@@ -130,12 +137,13 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         *(command_warnings(spec, listing, made) if listing else []),
         *unexpanded_warnings(spec.command, spec.env),
         _checkpoints_warning(cluster, job_file, options.checkpoints),
+        _lost_progress_warning(cluster, size, options.checkpoints),
         lost_files_warning(spec, options, features, fleet.name),
     ]
     for warning in filter(None, warnings):
         notices.warn(warning)
     kept = {name: spec.variables[name] for name in _OF_CHECKPOINTS if name in spec.variables}
-    receipt = Receipt(place.url, request["jobName"], fleet.queue, spec.nodes, user, kept)
+    receipt = Receipt(place.url, request["jobName"], fleet.queue, size.total, user, kept)
     return Plan(place, listing, job_file, own, request, receipt, to_claim)
 
 
@@ -201,6 +209,32 @@ def describe_gang(fleet: FleetInfo, nodes: int, usd_per_node_hour: float | None)
     if usd_per_node_hour is not None:
         facts.append(f"${nodes * usd_per_node_hour:,.2f} per hour on demand")
     return f"fleet {fleet.name}: {', '.join(facts)}"
+
+
+def describe_spares(size: GangSize, usd_per_node_hour: float | None) -> str:
+    share = f"{size.spares / size.wanted:.0%} more"
+    if usd_per_node_hour is None:
+        return f"{count(size.spares, 'spare')} will stand by, and cost {share}"
+    return (
+        f"{count(size.spares, 'spare')} will stand by, for ${size.spares * usd_per_node_hour:,.2f} "
+        f"per hour ({share}): ${size.total * usd_per_node_hour:,.2f} in all"
+    )
+
+
+def _lost_progress_warning(cluster: Cluster, size: GangSize, own: str | None) -> str | None:
+    if not size.is_flexible or (own and cluster.shared == "none"):  # which has its own warning
+        return None
+    if cluster.shared == "none":
+        return (
+            f"cluster {cluster.name} has no /shared, so a lost node's checkpoints go with it, "
+            "unless the script keeps them in S3"
+        )
+    if not own:
+        return (
+            "after a lost node the script starts again. Unless it saves to "
+            f"${CHECKPOINT_DIR}, /shared or S3, name its checkpoint folder with --checkpoints"
+        )
+    return None
 
 
 def command_warnings(spec: JobSpec, listing: Listing, made: Sequence[str] = ()) -> list[str]:

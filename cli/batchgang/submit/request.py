@@ -57,7 +57,7 @@ def submit_request(
         "jobQueue": queue,
         "jobDefinition": definition_name,
         "nodeOverrides": {
-            "numNodes": spec.nodes,
+            "numNodes": spec.size.total,
             "nodePropertyOverrides": [{"targetNodes": "0:", "containerOverrides": overrides}],
         },
         "retryStrategy": {"attempts": int(spec.retries) + 1, "evaluateOnExit": rules},

@@ -11,6 +11,7 @@ from typing import Any
 from batchgang.aws.limits import MOST_ATTEMPTS
 from batchgang_infra.names import TAG_TEXT
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.options import OPTIONS, read_options, resolve_options
 from batchgang_runtime.model.secret_reference import SecretReference
 
@@ -64,6 +65,11 @@ class JobSpec:
         named = next(iter([Path(each).stem for each in scripts] + modules + words), "")
         plain = re.sub("[^A-Za-z0-9_]+", "-", Path(named).name).strip("-_")[:64]
         return self.name or plain or "job"
+
+    @property
+    def size(self) -> GangSize:
+        """Raises ConfigError."""
+        return GangSize.asked_for(self.nodes, resolve_options({}, self.variables))
 
     def _check_numbers(self) -> None:
         if not isinstance(self.nodes, int) or self.nodes < 1:

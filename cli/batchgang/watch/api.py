@@ -34,7 +34,9 @@ class Ending:
 
     @property
     def report(self) -> Report:
-        known = Report(self.verdict, job_id=self.job.id, attempt=self.attempt, nodes=self.job.nodes)
+        known = Report(
+            self.verdict, job_id=self.job.id, attempt=self.attempt, nodes=self.job.size.wanted
+        )
         return replace(self.reported or known, verdict=self.verdict, attempt=self.attempt)
 
 

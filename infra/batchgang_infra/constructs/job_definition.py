@@ -6,7 +6,7 @@ from aws_cdk.aws_batch import CfnJobDefinition as Definition
 from constructs import Construct
 
 from batchgang_infra.model.fleet_plan import FleetPlan
-from batchgang_infra.names import HOST_SYS_PATH, SCRATCH_PATH, SHARED_PATH
+from batchgang_infra.names import HOST_SYS_PATH, RETIRE_PATH, SCRATCH_PATH, SHARED_PATH
 from batchgang_runtime.model.verdict import EXIT_BAD_NODE
 
 # An unlimited stack can crash older NCCL.
@@ -31,6 +31,9 @@ def job_definition(
     if plan.efas:  # the kernel hides EFA's counters from a task's own /sys
         host_sys = Definition.VolumesHostProperty(source_path="/sys")
         volumes[HOST_SYS_PATH] = Definition.VolumesProperty(name="host-sys", host=host_sys)
+    if plan.retires_hosts:
+        retire = Definition.VolumesHostProperty(source_path=RETIRE_PATH)
+        volumes[RETIRE_PATH] = Definition.VolumesProperty(name="retire", host=retire)
     needs = {"VCPU": plan.machine.vcpus, "MEMORY": plan.memory_mib, "GPU": plan.machine.gpus}
     container = Definition.ContainerPropertiesProperty(
         image=image,

@@ -6,6 +6,7 @@ from constructs import Construct
 
 from batchgang_infra.model.fleet_plan import FleetPlan
 from batchgang_infra.model.schema import FleetConfig
+from batchgang_runtime.model.fleet import TERMINATE
 
 
 def launch_template(
@@ -31,6 +32,7 @@ def launch_template(
     )
     disk_tags = [CfnTag(key=key, value=value) for key, value in sorted(tags.items())]
     block = Template.InstanceMarketOptionsProperty(market_type="capacity-block")
+    terminates = plan.config.bad_hosts == TERMINATE
     return Template(
         scope,
         "LaunchTemplate",
@@ -44,6 +46,8 @@ def launch_template(
             ),
             capacity_reservation_specification=_reservation(plan.config),
             instance_market_options=block if plan.config.capacity_block else None,
+            # A bad host powers itself off, which needs no right to end instances.
+            instance_initiated_shutdown_behavior="terminate" if terminates else None,
             tag_specifications=[
                 Template.TagSpecificationProperty(resource_type="volume", tags=disk_tags)
             ],

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from batchgang_infra.model.fleet_plan import FleetPlan
 from batchgang_infra.model.schema import ClusterConfig
-from batchgang_infra.names import Names
+from batchgang_infra.names import RETIRE_PATH, Names
+from batchgang_runtime.model.fleet import REBOOT
 
 NEWEST_SETUP = 2
 MAX_BYTES = 15_000  # of EC2's 16,384; Batch adds a part of its own
@@ -17,15 +18,19 @@ _SPECIAL = (_BOUNDARY, "Token[", "{{resolve:")
 
 
 def user_data(plan: FleetPlan, config: ClusterConfig, extra: str | None) -> str:
-    return _multipart(_setup_script(plan, config, setup_version(plan, config, extra)), extra)
+    return _whole(plan, config, setup_version(plan, config, extra), extra)
 
 
 def setup_version(plan: FleetPlan, config: ClusterConfig, extra: str | None) -> int:
     """The newest, unless that would replace a compute environment or crowd out the user's part."""
     if plan.config.host_setup:
         return plan.config.host_setup
-    fits = len(_multipart(_setup_script(plan, config, NEWEST_SETUP), extra)) <= MAX_BYTES
+    fits = len(_whole(plan, config, NEWEST_SETUP, extra)) <= MAX_BYTES
     return NEWEST_SETUP if fits and not plan.config.capacity_block else 1
+
+
+def _whole(plan: FleetPlan, config: ClusterConfig, version: int, extra: str | None) -> str:
+    return _multipart(_setup_script(plan, config, version), _retire_script(plan), extra)
 
 
 def _multipart(*scripts: str | None) -> str:
@@ -50,6 +55,16 @@ def _setup_script(plan: FleetPlan, config: ClusterConfig, version: int) -> str:
         settings["region"] = config.region
         settings["description"] = Names(config.name).parameter(f"fleets/{plan.name}")
         settings["keeps_warm"] = "yes" if plan.config.keep_warm_minutes else ""
+    return _script(files, settings)
+
+
+def _retire_script(plan: FleetPlan) -> str | None:
+    deed = "reboot" if plan.config.bad_hosts == REBOOT else "poweroff"
+    settings = {"folder": RETIRE_PATH, "deed": deed}
+    return _script(["retire.sh"], settings) if plan.retires_hosts else None
+
+
+def _script(files: list[str], settings: dict[str, str]) -> str:
     body = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in files)
     # Any change to this text replaces every idle host, so comments are left out of it.
     code = [line for line in body.splitlines() if line.strip() and line.lstrip()[0] != "#"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from batchgang_infra.model.catalog import InstanceType, exposes_iommu
 from batchgang_infra.model.schema import ClusterConfig, FleetConfig
-from batchgang_infra.names import HOST_SYS_PATH
+from batchgang_infra.names import HOST_SYS_PATH, RETIRE_PATH
 from batchgang_runtime.model import fleet as facts
 from batchgang_runtime.model.options import VARIABLES
 
@@ -101,6 +101,10 @@ class FleetPlan:
         return "".join([*traits, "Block" if self.config.capacity_block else ""])
 
     @property
+    def retires_hosts(self) -> bool:
+        return self.config.bad_hosts != facts.KEEP
+
+    @property
     def expectations(self) -> dict[str, str]:
         """What every node of a job should find, and the fleet's own job options, as variables."""
         variables = {
@@ -113,6 +117,8 @@ class FleetPlan:
         }
         if self.efas:
             variables[facts.HOST_SYS_DIR] = HOST_SYS_PATH
+        if self.retires_hosts:
+            variables |= {facts.BAD_HOSTS: self.config.bad_hosts, facts.RETIRE_DIR: RETIRE_PATH}
         if self.config.min_bandwidth:
             variables[VARIABLES["min_bandwidth"]] = f"{self.config.min_bandwidth:g}"
         if self.config.idle_timeout:

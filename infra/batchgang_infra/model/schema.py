@@ -50,6 +50,7 @@ class FleetConfig(Section):
     efa: bool | None = None  # None: wherever the type has it
     min_bandwidth: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     idle_timeout: Annotated[float, Time] | None = None
+    bad_hosts: Annotated[Literal["terminate", "reboot", "keep"], Word] = "keep"
     iommu: Annotated[Literal["host", "passthrough", "off"], Word] = "host"
     keep_warm_minutes: int | None = Field(default=None, ge=0, le=10080)
     capacity_wait_minutes: int = Field(default=240, ge=10, le=1440)

@@ -1,11 +1,13 @@
 """What every node does, the main one included: follow the coordinator and report to it."""
 
 import asyncio
+import contextlib
 import signal
 from collections.abc import Sequence
 from functools import partial
 
 from batchgang_runtime.agent.check_process import CheckProcess
+from batchgang_runtime.agent.lease import Lease
 from batchgang_runtime.agent.machine import Machine
 from batchgang_runtime.agent.rank_group import RankGroup
 from batchgang_runtime.agent.states import State, new_state_machine
@@ -17,10 +19,12 @@ from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
 from batchgang_runtime.protocol.control import (
     KILL_WAIT_S,
     RELEASE_WAIT_S,
+    ClaimPort,
     Finish,
     Hello,
     Hurry,
     Kill,
+    PortClaimed,
     Signalled,
     Start,
     Stop,
@@ -36,6 +40,7 @@ from batchgang_runtime.protocol.files import (
     Uploaded,
 )
 from batchgang_runtime.protocol.hangs import StacksWanted, Survey, Views
+from batchgang_runtime.protocol.spares import Dismiss, Renewal, Retire, Retired
 from batchgang_runtime.protocol.wire import Envelope, Message, Send
 from batchgang_runtime.system.network.link import Link, LinkLostError
 from batchgang_runtime.system.processes.stopping import StopLimits
@@ -52,12 +57,22 @@ class Agent:
     started them, so the coordinator can tell if any of it comes late.
     """
 
-    def __init__(self, hello: Hello, link: Link, program: Program, machine: Machine) -> None:
+    def __init__(
+        self,
+        hello: Hello,
+        link: Link,
+        program: Program,
+        machine: Machine,
+        lease: Lease | None = None,
+    ) -> None:
         self._hello = hello
         self._link = link
         self._console = program.console
         self._signals = program.signals
         self._machine = machine
+        self._lease = lease
+        self._network = program.network
+        self._port_claims = contextlib.ExitStack()
         self._states = new_state_machine()
         self._generation = 0
         self._check: CheckProcess | None = None
@@ -77,7 +92,7 @@ class Agent:
         self._signals.listen(self._on_signal)
         self._signals.on_stacks_wanted = lambda: self._send(StacksWanted())
         try:
-            verdict = await self._follow_orders()
+            last_order = await self._follow_orders()
         except LinkLostError as lost:
             verdict = self._verdict_without_main(lost)
             await self._finish(heard_verdict=False)
@@ -85,24 +100,41 @@ class Agent:
             await self._finish(heard_verdict=False)
             raise
         else:
-            await self._finish(heard_verdict=True)
+            verdict = self._verdict_in(last_order)
+            await self._finish(heard_verdict=isinstance(last_order, Finish))
         return verdict
 
+    def _verdict_in(self, order: Finish | Dismiss) -> Verdict:
+        cause = Cause(order.cause)
+        if isinstance(order, Dismiss):
+            return verdicts.dismissed(self._hello.node, order.summary, cause)
+        return Verdict(Outcome(order.outcome), order.exit_code, order.summary, cause=cause)
+
     async def _finish(self, *, heard_verdict: bool) -> None:
-        """However the job ended, the ranks get their grace and the node saves what it has."""
+        """However the job ended, the node stops its ranks and saves what it has."""
         self._states.enter(State.FINISHED)
         self._link.close()
-        self._limits.cut(kill_wait_s=KILL_WAIT_S)
+        # Other ranks may be about to take the place of these, which must then save nothing more.
+        self._limits.cut(0 if self._lease and not heard_verdict else None, KILL_WAIT_S)
         await self._stop()
+        self._machine.close()
+        self._port_claims.close()
+        if self._lease:
+            self._lease.close()
         all_saved = (await self._upload()).problem is None
         await self._machine.files.tidy(all_saved=all_saved, all_ranks_ended=heard_verdict)
 
-    async def _follow_orders(self) -> Verdict:
+    async def _follow_orders(self) -> Finish | Dismiss:
         while True:
-            order = self._accept(await self._link.receive())
-            if isinstance(order, Finish):
-                outcome, cause = Outcome(order.outcome), Cause(order.cause)
-                return Verdict(outcome, order.exit_code, order.summary, cause=cause)
+            envelope = await self._link.receive()
+            if self._lease and isinstance(envelope.message, Renewal):
+                self._lease.on_renewal(envelope.message)
+                continue
+            order = self._accept(envelope)
+            if isinstance(order, Finish | Dismiss):
+                return order
+            if self._lease:
+                self._lease.raise_if_over()
             self._obey(order)
 
     def _accept(self, envelope: Envelope) -> Message:
@@ -124,17 +156,21 @@ class Agent:
                 pass  # the main node will hear of the signal, and wait for none of these
             case FindMark(number):
                 in_background(self._find_mark(number))
-            case OpenCheck(main_address):
+            case OpenCheck(main_address, stays_warm):
                 self._begin(State.CHECKING)
-                self._check = self._machine.open_check(own_address or main_address, send)
+                own_address = own_address or main_address
+                self._check = self._machine.open_check(own_address, send, stays_warm=stays_warm)
             case CheckOrder() if self._check:
                 self._check.pass_on(order)
             case Stage():
                 self._begin(State.STAGING)
-                self._staging = in_background(self._stage())
+                self._staging = in_background(self._stage(order))
+            case ClaimPort():
+                send(PortClaimed(self._port_claims.enter_context(self._network.claim_port())))
             case Start(master_address=address):
                 self._begin(State.TRAINING)
                 own_address = own_address or address
+                self._machine.files.note_ranks_start()
                 self._ranks = self._machine.start_ranks(order, self._generation, own_address, send)
             case Survey() if self._ranks:
                 self._ranks.survey(order)
@@ -161,6 +197,8 @@ class Agent:
                 self._upload().add_done_callback(
                     lambda done: done.cancelled() or send(done.result())
                 )
+            case Retire():
+                in_background(self._retire(order, send))
 
     def _begin(self, state: State) -> None:
         self._states.enter(state)
@@ -206,8 +244,11 @@ class Agent:
     async def _compare_files(self, paths: Sequence[str], send: Send) -> None:
         send(await self._machine.files.compare(paths))
 
-    async def _stage(self) -> None:
-        problem = await self._machine.files.stage()
+    async def _retire(self, order: Retire, send: Send) -> None:
+        send(Retired(await self._machine.retire_host(order)))
+
+    async def _stage(self, order: Stage) -> None:
+        problem = await self._machine.stage(order)
         self._states.enter(State.IDLE)
         self._send(Staged(problem))
 

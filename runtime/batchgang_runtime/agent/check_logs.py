@@ -3,23 +3,23 @@
 import shutil
 from pathlib import Path
 
-from batchgang_runtime.protocol.check import LOGS_FOLDER
+from batchgang_runtime.protocol.check import LOGS_FOLDER, logs_name
 
 
 class CheckLogs:
     """They wait in scratch until the job ends: some scripts refuse an output folder with files."""
 
     def __init__(self, scratch: Path, node: int) -> None:
-        self._scratch = scratch
+        self.root = scratch
         self._node = node
         self._checks = 0
         self._not_passed: list[Path] = []
 
-    def new_folder(self) -> Path:
-        """For the next check, whose process makes it."""
+    def next_number(self) -> int:
+        """For the next check, whose process makes its folder."""
         self._checks += 1
-        self._not_passed.append(self._scratch / f"check-{self._checks}")
-        return self._not_passed[-1]
+        self._not_passed.append(self.root / logs_name(self._checks))
+        return self._checks
 
     def drop_latest(self) -> None:
         del self._not_passed[-1:]

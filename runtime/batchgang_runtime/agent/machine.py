@@ -6,9 +6,13 @@ from batchgang_runtime.agent.check_process import CheckProcess
 from batchgang_runtime.agent.network_variables import network_variables
 from batchgang_runtime.agent.node_files import NodeFiles
 from batchgang_runtime.agent.rank_group import RankGroup
+from batchgang_runtime.agent.retirement import ask_host_to_leave
+from batchgang_runtime.model.fleet import RETIRE_DIR
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.protocol.check import P2P_LIMITS
 from batchgang_runtime.protocol.control import Start
+from batchgang_runtime.protocol.files import Problem, Stage
+from batchgang_runtime.protocol.spares import Retire
 from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.processes.stopping import LEFTOVER_GRACE_S, StopLimits, stop_family
 from batchgang_runtime.system.program import Program
@@ -17,11 +21,34 @@ from batchgang_runtime.system.program import Program
 class Machine:
     def __init__(self, job: NodeJob, program: Program) -> None:
         self.files = NodeFiles(job, program)
+        self._retire_folder = job.environ.get(RETIRE_DIR, "")  # a job's --env cannot change it
         self._program = program
         self._network_variables: dict[str, str] | None = None
+        self._check: CheckProcess | None = None
 
-    def open_check(self, own_address: str, send: Send) -> CheckProcess:
-        return CheckProcess(self._job(own_address), self.files.check_logs, self._program, send)
+    def open_check(self, own_address: str, send: Send, *, stays_warm: bool) -> CheckProcess:
+        if not (self._check and self._check.is_usable):
+            self._start_check_process(own_address)
+        assert self._check
+        self._check.begin(send, stays_warm=stays_warm)
+        return self._check
+
+    async def stage(self, order: Stage) -> Problem | None:
+        problem = await self.files.stage(order)
+        # The setup may have changed torch, and the next check should use what the ranks do.
+        if self.files.job.options.setup and not problem and self._check and self._check.is_usable:
+            self._start_check_process("")
+        return problem
+
+    def close(self) -> None:
+        if self._check:
+            self._check.close()
+
+    def kill_all_at(self, deadline: float) -> None:
+        self._program.children.kill_all_at(deadline)
+
+    async def retire_host(self, order: Retire) -> str:
+        return await ask_host_to_leave(self._retire_folder, order)
 
     async def stop_setup(self, limits: StopLimits) -> list[int]:
         """Ends what a cancelled setup has started. Returns the pids that SIGKILL has not ended."""
@@ -32,6 +59,10 @@ class Machine:
         job = self._job(own_address)
         job = replace(job, environ={**job.environ, **P2P_LIMITS.get(order.p2p_limit or "", {})})
         return RankGroup(job, order, generation, own_address, self._program, send)
+
+    def _start_check_process(self, own_address: str) -> None:
+        self.close()
+        self._check = CheckProcess(self._job(own_address), self.files.check_logs, self._program)
 
     def _job(self, own_address: str) -> NodeJob:
         """The prepared job, with the network's variables."""

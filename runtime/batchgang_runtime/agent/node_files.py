@@ -35,6 +35,7 @@ from batchgang_runtime.protocol.files import (
     FilesSeen,
     Prepared,
     Problem,
+    Stage,
     TransferError,
     Uploaded,
 )
@@ -88,13 +89,17 @@ class NodeFiles:
             return error.strerror or str(error)
         return ""
 
-    async def stage(self) -> Problem | None:
+    async def stage(self, order: Stage) -> Problem | None:
         """Gets the data and runs the setup. Returns None if the ranks can start."""
-        problem = await self._staging.run(self.job)
+        problem = await self._staging.run(self.job, order)
         if self._outputs and not problem:
             await self._outputs.take_baseline()
         self._staged_at = time.time()
         return problem
+
+    def note_ranks_start(self) -> None:
+        if self._outputs:
+            self._outputs.is_a_spare = False
 
     async def compare(self, paths: Sequence[str]) -> FilesSeen:
         look = partial(look_at_files, self._working_folder, paths, self._staged_at)

@@ -38,6 +38,7 @@ class Outputs:
     def __init__(
         self, job: NodeJob, working_folder: Path, workspace: Path, program: Program
     ) -> None:
+        self.is_a_spare = job.size.is_flexible  # until its ranks start
         self._job = job
         self._folder = working_folder
         self._workspace = workspace  # a job may empty or fill the temporary folder
@@ -84,6 +85,8 @@ class Outputs:
     def _plan(self, *, at_the_end: bool, with_working_folder: bool = False) -> OutputPlan:
         job, options, folder = self._job, self._job.options, self._folder
         named = [Source(os.path.normpath(folder / each), _name_of(each)) for each in options.output]
+        if self.is_a_spare:  # what it has under those names came with the code, and is stale
+            named = []
         skipped = [str(self._workspace)]
         if options.checkpoints:
             own = Source(str(folder / options.checkpoints), options.checkpoints)
@@ -109,7 +112,9 @@ class Outputs:
         hello, environ = self._job.hello, self._job.environ
         shared = environ.get(SHARED_DIR)
         is_shared = bool(shared and Path(environ[CHECKPOINT_DIR]).is_relative_to(shared))
-        return hello.node == hello.main_node or not is_shared or self._link_is_replaced
+        if is_shared and not self._link_is_replaced:
+            return hello.node == hello.main_node
+        return not self.is_a_spare
 
     async def _look_at_checkpoint_link(self) -> None:
         """`rm -rf DIR; mkdir DIR` leaves a plain folder, of which this node has the only copy."""

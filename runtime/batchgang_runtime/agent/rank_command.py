@@ -35,9 +35,9 @@ def rank_command(
     if launch is None:
         return job.command, variables
 
-    fit = launch.fit(Shape(topology.nodes, topology.gpus, topology.procs))
+    fit = launch.fit(Shape(job.size.wanted, topology.gpus, topology.procs))
     fitted = launch.prepare(topology)
-    if topology.node_rank == 0 and not placement.generation:
+    if topology.node_rank == 0 and not placement.order.restart_count:
         for correction in fit.corrections:
             say(correction)
         for warning in fit.warnings:
@@ -62,4 +62,5 @@ def _topology(job: NodeJob, placement: Placement) -> Topology:
         framework_defaults=not options.no_framework_defaults,
         set_device=not options.no_set_device,
         local_rank_arg=options.local_rank_arg,
+        wanted_nodes=job.size.wanted,
     )

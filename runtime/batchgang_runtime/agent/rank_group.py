@@ -76,7 +76,7 @@ class RankGroup:
 
 def _start_ranks(job: NodeJob, placement: Placement, program: Program, send: Send) -> list[Rank]:
     layout, environ, say = placement.layout, dict(job.environ), program.console.say
-    if not placement.generation and (notice := overwrite_notice(environ)):
+    if not placement.order.restart_count and (notice := overwrite_notice(environ)):
         say(notice)
     try:
         commands = [rank_command(job, placement, each, say) for each in range(layout.procs)]

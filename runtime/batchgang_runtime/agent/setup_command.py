@@ -7,11 +7,10 @@ from functools import partial
 from batchgang_runtime.diagnosis.exits.tracebacks import MESSAGE_LINES, Tail
 from batchgang_runtime.diagnosis.secret_values import without_secrets
 from batchgang_runtime.model import tags
-from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import count, describe_exit, numbered, shorten
 from batchgang_runtime.protocol.control import RELEASE_WAIT_S
-from batchgang_runtime.protocol.files import Problem
+from batchgang_runtime.protocol.files import Problem, Stage
 from batchgang_runtime.system.output.console import STDERR, STDOUT
 from batchgang_runtime.system.output.lines import tagged
 from batchgang_runtime.system.output.relay import Relay
@@ -23,7 +22,7 @@ _SHELL = "/bin/sh"
 _KEPT_BYTES = 256 * 1024
 
 
-async def run_setup(command: str, job: NodeJob, program: Program) -> Problem | None:
+async def run_setup(command: str, job: NodeJob, order: Stage, program: Program) -> Problem | None:
     """Returns None if it succeeded. If it is cancelled, the caller must end its processes.
 
     No rank may be running, as it stops the node's whole family.
@@ -39,7 +38,7 @@ async def run_setup(command: str, job: NodeJob, program: Program) -> Problem | N
 
     console.say("running --setup")
     try:
-        child = children.spawn([_SHELL, "-c", command], _environment(job), exited.set_result)
+        child = children.spawn([_SHELL, "-c", command], _environment(job, order), exited.set_result)
     except OSError as error:
         return Problem(f"--setup cannot be run: {error}", f"The image needs {_SHELL}.")
     relays = [
@@ -71,11 +70,10 @@ async def run_setup(command: str, job: NodeJob, program: Program) -> Problem | N
     return Problem(f"--setup {describe_exit(code)}", advice, evidence)
 
 
-def _environment(job: NodeJob) -> dict[str, str]:
+def _environment(job: NodeJob, order: Stage) -> dict[str, str]:
     """It has no RANK or WORLD_SIZE, which would make a library look for peers."""
-    hello = job.hello
-    rank = str(Layout.main_first(hello.nodes, hello.main_node, hello.procs).node_rank(hello.node))
-    facts = {"NODE_RANK": rank, "GROUP_RANK": rank, "GROUP_WORLD_SIZE": str(hello.nodes)}
+    rank = str(order.node_rank)
+    facts = {"NODE_RANK": rank, "GROUP_RANK": rank, "GROUP_WORLD_SIZE": str(order.nodes)}
     return {"PYTHONUNBUFFERED": "1", **job.environ, **facts}
 
 

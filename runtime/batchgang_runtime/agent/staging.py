@@ -15,7 +15,7 @@ from batchgang_runtime.agent.setup_command import run_setup
 from batchgang_runtime.model.data_sets import WORKING_COPY, DataSet, StageOrder, disk_problem
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.variables import RUNS, SCRATCH_DIR
-from batchgang_runtime.protocol.files import Problem, TransferError
+from batchgang_runtime.protocol.files import Problem, Stage, TransferError
 from batchgang_runtime.system.blocking import FILE_SYSTEM_TIMEOUT_S, run_with_timeout
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import now
@@ -43,7 +43,7 @@ class Staging:
         self._sets: list[UseLock] = []
         self._folders: list[_UsersFolder] = []
 
-    async def run(self, job: NodeJob) -> Problem | None:
+    async def run(self, job: NodeJob, order: Stage) -> Problem | None:
         """Returns None once the data is there and the setup has succeeded. It may be cancelled."""
         deadline = now() + job.options.transfer_timeout
         for option in job.options.data:
@@ -53,7 +53,7 @@ class Staging:
                 problem = disk_problem(error) if isinstance(error, OSError) else error.problem
                 return replace(problem, summary=f"--data {option}: {problem.summary}")
         if job.options.setup:
-            return await run_setup(job.options.setup, job, self._program)
+            return await run_setup(job.options.setup, job, order, self._program)
         return None
 
     async def close(self) -> None:

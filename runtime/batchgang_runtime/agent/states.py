@@ -4,9 +4,10 @@ from enum import Enum
 
 from batchgang_runtime.model.state_machine import StateMachine
 from batchgang_runtime.protocol.check import CheckOrder, OpenCheck
-from batchgang_runtime.protocol.control import Finish, Hurry, Kill, Start, Stop
+from batchgang_runtime.protocol.control import ClaimPort, Finish, Hurry, Kill, Start, Stop
 from batchgang_runtime.protocol.files import CompareFiles, FindMark, Stage, Upload
 from batchgang_runtime.protocol.hangs import Survey
+from batchgang_runtime.protocol.spares import Dismiss, Retire
 from batchgang_runtime.protocol.wire import Message
 
 
@@ -40,6 +41,7 @@ _EXPECTED: dict[type[Message], set[State]] = {
     OpenCheck: {State.IDLE, State.SIGNALLED},
     CheckOrder: {State.CHECKING, State.SIGNALLED},
     Stage: {State.IDLE, State.SIGNALLED},
+    ClaimPort: {State.IDLE, State.SIGNALLED},
     Start: {State.IDLE, State.SIGNALLED},
     Survey: {State.TRAINING, State.SIGNALLED},
     Stop: set(State) - {State.UPLOADING},
@@ -47,6 +49,8 @@ _EXPECTED: dict[type[Message], set[State]] = {
     Kill: set(State),
     Hurry: set(State),
     Upload: {State.PREPARING, State.IDLE, State.STOPPING, State.SIGNALLED},
+    Retire: set(State),
+    Dismiss: set(State),
     Finish: set(State),
 }
 

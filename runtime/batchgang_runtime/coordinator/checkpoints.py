@@ -19,7 +19,7 @@ from batchgang_runtime.system.tasks import now
 class Checkpoints:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._disk_is_kept = environ.get(DISK_IS_KEPT) == "1"
-        self._folder = ""
+        self._folder, self._kind = "", LOCAL
         self._answers: dict[int, str] = {}
 
     def on_answer(self, node: int, problem: str) -> None:
@@ -27,12 +27,17 @@ class Checkpoints:
 
     async def prove(self, gang: Gang, place: CheckpointPlace) -> None:
         """Leaves a file in the main node's folder, and has every node look for it in its own."""
-        folder = self._folder = place.folder
+        folder, self._kind = place.folder, place.kind
+        self._folder = folder
         if place.kind == LOCAL:
             if gang.own.job_id and not self._disk_is_kept:
                 gang.console.say(
                     "there is no /shared, so checkpoints will not outlive this attempt"
                 )
+                if gang.size.spares:
+                    gang.console.warn(
+                        "a spare will not find the checkpoints of a node that it replaces"
+                    )
             return
         try:
             earlier = await run_with_timeout(partial(checkpoint_files.holds_something, folder))
@@ -42,7 +47,7 @@ class Checkpoints:
         if gang.troubled:
             return
         if not blind:
-            seen = f", which all {count(gang.own.nodes, 'node')} see" * (gang.own.nodes > 1)
+            seen = f", which all {count(len(gang.nodes), 'node')} see" * (len(gang.nodes) > 1)
             holds = "; it holds earlier ones" * earlier
             if own := gang.options.checkpoints:
                 gang.console.say(f"checkpoints in {own} go to {folder}{seen}{holds}")
@@ -50,11 +55,25 @@ class Checkpoints:
                 gang.console.say(f"${CHECKPOINT_DIR} is {folder}{seen}{holds}")
             if place.resumes and not earlier:
                 gang.console.warn("the job to resume left no checkpoint there")
-        elif place.kind == SHARED:
-            gang.fail(_not_shared(folder, blind, gang.own.nodes))
+        else:
+            self._note_blind(gang, blind, len({*gang.nodes, gang.own.node}))
+
+    async def prove_for_latecomer(self, gang: Gang) -> None:
+        if self._kind == LOCAL:
+            return
+        try:
+            blind = await self._seek_everywhere(gang)
+        except OSError as error:
+            blind = dict.fromkeys(gang.nodes, error.strerror or str(error))
+        if blind and not gang.troubled:
+            self._note_blind(gang, blind, gang.own.nodes)
+
+    def _note_blind(self, gang: Gang, blind: Mapping[int, str], nodes: int) -> None:
+        if self._kind == SHARED:
+            gang.fail(_not_shared(self._folder, blind, nodes))
         else:
             gang.console.warn(
-                f"{_unseen(folder, blind)}. A checkpoint in shards will save, but not load."
+                f"{_unseen(self._folder, blind)}. A checkpoint in shards will save, but not load."
             )
 
     async def stamp(self) -> int | None:
@@ -73,10 +92,10 @@ class Checkpoints:
         await run_with_timeout(mark.touch)
         gang.broadcast(FindMark(number))
         deadline = now() + FILE_SYSTEM_TIMEOUT_S + ANSWER_S
-        await gang.unless_troubled(lambda: len(self._answers) == gang.own.nodes, deadline)
+        await gang.unless_troubled(lambda: gang.members <= self._answers.keys(), deadline)
         with contextlib.suppress(OSError):
             await run_with_timeout(mark.unlink, ANSWER_S)
-        answers = {node: self._answers.get(node, "no answer") for node in range(gang.own.nodes)}
+        answers = {node: self._answers.get(node, "no answer") for node in sorted(gang.nodes)}
         return {node: problem for node, problem in answers.items() if problem}
 
 

@@ -1,8 +1,10 @@
 """One start of the ranks, from the check before it to the verdict on it."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from batchgang_runtime.coordinator import notices
 from batchgang_runtime.coordinator.check.bench import run_bench
@@ -11,9 +13,8 @@ from batchgang_runtime.coordinator.check.session import Session
 from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
 from batchgang_runtime.coordinator.group_watch import GroupWatch
 from batchgang_runtime.coordinator.hang_watch import HangWatch
-from batchgang_runtime.coordinator.roster import Roster
 from batchgang_runtime.coordinator.training_watch import TrainingWatch
-from batchgang_runtime.diagnosis import blame, conclusion, last_collectives, verdicts
+from batchgang_runtime.diagnosis import blame, conclusion, last_collectives, swaps, verdicts
 from batchgang_runtime.diagnosis.conclusion import GenerationRecord, judge_generation
 from batchgang_runtime.diagnosis.events import RankExit
 from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
@@ -27,7 +28,9 @@ from batchgang_runtime.protocol.check import CheckNews
 from batchgang_runtime.protocol.control import (
     KILL_WAIT_S,
     RELEASE_WAIT_S,
+    ClaimPort,
     Exited,
+    PortClaimed,
     Start,
     Stop,
     Stopped,
@@ -45,12 +48,25 @@ _DEADLOCK_GRACE_S = 2.0
 _LINGER_S = 1.0
 
 
-class Generation:
-    """Owns all that the coordinator knows of one start of the ranks. A restart makes a new one."""
+@dataclass(frozen=True)
+class Tally:
+    """What came before a generation."""
 
-    def __init__(self, number: int, job: NodeJob, roster: Roster, program: Program) -> None:
-        self.number = number
-        self.gang = Gang(number, job, roster, program.console)
+    starts: int = 0  # of the ranks, or tries at that since the first
+    restarts: int = 0  # of those that --restarts allows
+
+
+class Generation:
+    """Owns all that the coordinator knows of one start of the ranks. A recovery makes a new one.
+
+    A spare that comes late is checked in one of its own.
+    """
+
+    def __init__(self, tally: Tally, gang: Gang, job: NodeJob, program: Program) -> None:
+        self.tally = tally
+        self.gang = gang
+        self.checked: frozenset[int] = frozenset()  # the nodes that its check has tried together
+        self.ranks_met_at: float | None = None  # or were started, if they have formed no group
         self._job = job
         self._network = program.network
         self._check_session = Session(self.gang)
@@ -61,13 +77,19 @@ class Generation:
         self._running_ranks: set[int] = set()
         self._last_survey = SurveyResult({}, ())
         self._files_seen: dict[int, FilesSeen] = {}
+        self._port: int | None = None  # that a child has claimed for the store
 
     def on_message(self, node: int, message: Message) -> None:
         match message:
             case CheckNews():
                 self._check_session.on_news(node, message)
             case GroupNews():
+                was_whole = self._groups.joins.is_whole
                 self._groups.on_news(node, message)
+                if self._groups.joins.is_whole and not was_whole:
+                    self.ranks_met_at = now()
+            case PortClaimed(port):
+                self._port = port
             case TrainingNews():
                 self._training.on_news(node, message)
             case Waiting():
@@ -83,7 +105,9 @@ class Generation:
 
     async def check(self, earlier: CheckResult | None) -> CheckResult | None:
         """Runs the check or the bandwidth test. Returns None if other trouble cut it short."""
-        gang, session, fleet = self.gang, self._check_session, read_fleet(self._job.environ)
+        gang, fleet = self.gang, read_fleet(self._job.environ)
+        session = self._check_session = Session(gang)
+        self.checked = gang.members
         if not self._job.bench:
             return await run_check(gang, session, fleet, earlier)
         result = await run_bench(gang, session, fleet, self._job.bench)
@@ -97,16 +121,18 @@ class Generation:
             self.gang.fail(verdicts.survived(self.gang.survivors))
 
     async def train(self, p2p_limit: str | None) -> None:
-        """Returns when all ranks have ended, or when it is time to stop the rest."""
-        gang, roster, options = self.gang, self.gang.roster, self.gang.options
-        nodes = gang.layout.nodes
-        self._running_ranks = set(range(gang.layout.world_size))
-        with self._network.claim_port() as port, running(self._hangs.run()):
-            peers = tuple(map(roster.address_of, nodes)) if gang.own.per_node else ()
-            rules = options.hang_timeout, self.number, options.restarts, p2p_limit
-            idle_s = options.idle_timeout or 0.0
-            gang.broadcast(Start(nodes, roster.main_address, port, peers, *rules, idle_s))
-            await self._until_ended_or_troubled()
+        """Starts the ranks. Returns when all have ended, or when it is time to stop them."""
+        gang = self.gang
+        await gang.unless_troubled(lambda: False, gang.roster.fenced_at)
+        with contextlib.ExitStack() as claims:
+            if gang.troubled or (port := await self._claim_store_port(claims)) is None:
+                return
+            self._groups = GroupWatch(gang)  # only now is the layout settled
+            self._running_ranks = set(range(gang.layout.world_size))
+            gang.broadcast(self._start_order(port, p2p_limit))
+            self.ranks_met_at = now()
+            with running(self._hangs.run()):
+                await self._until_ended_or_troubled()
         await self._let_ranks_end_by_themselves()
         await self._take_last_survey()
 
@@ -120,7 +146,7 @@ class Generation:
             return judge_generation(self.record())
 
         first_view, stall = judge_generation(self.record()), self._hangs.stall
-        is_the_end = not self.wants_restart(first_view)
+        is_the_end = not self.wants_restart(first_view) and not self._may_swap(first_view)
         is_deadlock = first_view.cause is Cause.HANG and stall is not None and stall.all_blocked
         grace_s = min(gang.grace_s, _DEADLOCK_GRACE_S) if is_deadlock else gang.grace_s
         if self._running_ranks:
@@ -130,8 +156,11 @@ class Generation:
         kill_wait_s = KILL_WAIT_S if is_the_end else RELEASE_WAIT_S
         order = Stop(is_the_end, kill_wait_s, grace_s if is_deadlock else None)
         await gang.stop_nodes(order, on_hurry=lambda: save_early(first_view))
-        outcome = judge_generation(self.record()).outcome
-        if outcome in (Outcome.BAD_NODE, Outcome.MISCONFIGURED) and gang.own.nodes > 1:
+        verdict = judge_generation(self.record())
+        will_swap = self.nodes_to_replace(verdict) and not gang.is_hopeless
+        needs_a_moment = not will_swap or verdict.cause is Cause.NODE_SIGNALLED
+        is_of_nodes = verdict.outcome in (Outcome.BAD_NODE, Outcome.MISCONFIGURED)
+        if is_of_nodes and needs_a_moment and gang.own.nodes > 1:
             # Batch may be about to signal us too, and nodes that are dialling should hear why.
             await asyncio.sleep(gang.troubled_at + _LINGER_S - now())
         return judge_generation(self.record())
@@ -144,7 +173,7 @@ class Generation:
             return verdict
         gang.broadcast(CompareFiles(paths_in_error(verdict, gang.events, working_folders)))
         await gang.until(
-            lambda: gang.roster.connected <= self._files_seen.keys(), now() + COMPARE_S + ANSWER_S
+            lambda: gang.connected <= self._files_seen.keys(), now() + COMPARE_S + ANSWER_S
         )
         return judge_generation(self.record())
 
@@ -152,8 +181,8 @@ class Generation:
         gang = self.gang
         return GenerationRecord(
             layout=gang.layout,
-            restart_count=self.number,
-            has_restarts_left=self.number < gang.options.restarts and not self._job.bench,
+            restart_count=self.tally.starts,
+            has_restarts_left=self.tally.restarts < gang.options.restarts and not self._job.bench,
             events=gang.events,
             groups=self._groups.joins,
             stall=self._hangs.stall,
@@ -169,6 +198,18 @@ class Generation:
     def wants_restart(self, verdict: Verdict) -> bool:
         return conclusion.wants_restart(verdict, self.record())
 
+    def nodes_to_replace(self, verdict: Verdict) -> set[int]:
+        """Empty if the job cannot do without them."""
+        gang = self.gang
+        nodes = swaps.nodes_to_replace(verdict, gang.events, gang.layout, gang.survivors)
+        return nodes if gang.can_do_without(nodes) else set()
+
+    def trouble_began_at(self) -> float:
+        gang, stall = self.gang, self._hangs.stall
+        assert gang.troubled_at is not None
+        waited_s = stall.waited_s if stall and self._hangs.has_hung else 0.0
+        return min(blame.first_trouble_at(gang.events), gang.troubled_at - waited_s)
+
     def as_failure(self, verdict: Verdict, *, saved: bool, has_checkpoints: bool) -> Failure:
         signature = failure_signature(verdict, self.gang.events, self._hangs.stall)
         collectives = max((each.issued for each in self._last_survey.views), default=0)
@@ -180,6 +221,37 @@ class Generation:
             return "there are no stacks to show, as the ranks are not running"
         survey = await self._hangs.survey()
         return f"the ranks' stacks, innermost call last:\n{survey.stacks()}"
+
+    def _may_swap(self, first_view: Verdict) -> bool:
+        """The GPUs have yet to be asked, so any failure may still turn out to be a node's."""
+        gang = self.gang
+        suspects = gang.gone | {each.node for each in first_view.culprits}
+        return gang.size.is_flexible and not gang.is_doomed and gang.can_do_without(suspects)
+
+    async def _claim_store_port(self, claims: contextlib.ExitStack) -> int | None:
+        """It is on the node of rank 0. Returns None after trouble."""
+        gang, node = self.gang, self.gang.nodes[0]
+        if node == gang.own.node:
+            return claims.enter_context(self._network.claim_port())
+        gang.send(node, ClaimPort())
+        deadline = now() + 2 * gang.options.node_timeout + ANSWER_S
+        if not await gang.unless_troubled(lambda: bool(self._port), deadline) and not gang.troubled:
+            gang.record(gang.roster.loss_of(node, now(), "it did not answer", silent=True))
+        return None if gang.troubled else self._port
+
+    def _start_order(self, port: int, p2p_limit: str | None) -> Start:
+        gang, address_of, options = self.gang, self.gang.roster.address_of, self.gang.options
+        return Start(
+            nodes=gang.nodes,
+            master_address=address_of(gang.nodes[0]),
+            master_port=port,
+            peers=tuple(map(address_of, gang.nodes)) if gang.own.per_node else (),
+            hang_timeout_s=options.hang_timeout,
+            restart_count=self.tally.starts,
+            max_restarts=options.restarts + gang.size.total - gang.size.least,
+            p2p_limit=p2p_limit,
+            idle_timeout_s=options.idle_timeout or 0.0,
+        )
 
     def _on_exit(self, node: int, exited: Exited) -> None:
         ranks = self.gang.layout.ranks(node)

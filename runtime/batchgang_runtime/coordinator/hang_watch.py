@@ -56,7 +56,7 @@ class HangWatch:
     async def survey(self, *, save: bool = False) -> SurveyResult:
         """Asks every node where its ranks are. With `save`, they also write that to files."""
         gang, number = self._gang, next(self._numbers)
-        answers = self._open_surveys[number] = _Answers(set(gang.roster.connected))
+        answers = self._open_surveys[number] = _Answers(set(gang.connected))
         gang.broadcast(Survey(number, save))
         try:
             await gang.until(

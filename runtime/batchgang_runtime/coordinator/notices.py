@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from batchgang_runtime.model.layout import Layout
+from batchgang_runtime.model.lineup import Recovery
 from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.model.verdict import Outcome, Verdict, render_evidence
@@ -27,14 +28,14 @@ def gang(own: Hello, layout: Layout, address_of: Callable[[int], str]) -> str:
         f"{count(layout.node_count, 'node')} x {count(layout.procs, 'process')} "
         f"= {count(layout.world_size, 'rank')}, {devices}"
     ]
-    if layout.node_count == 1:
+    if own.nodes == 1:
         return lines[0]
     for node in layout.nodes[:_LISTED_NODES]:
         role = " (main)" if node == layout.main_node else ""
         ranks = numbered("rank", layout.ranks(node))
         lines.append(f"  {f'node {node}{role}':<15}{address_of(node):<17}{ranks}")
     if layout.node_count > _LISTED_NODES:
-        lines.append(f"  and {layout.node_count - _LISTED_NODES} more, in index order")
+        lines.append(f"  and {layout.node_count - _LISTED_NODES} more")
     return "\n".join(lines)
 
 
@@ -60,6 +61,26 @@ def uneven_end(running: Collection[int], world_size: int) -> str:
 def restarting(verdict: Verdict, number: int, most: int) -> str:
     lines = [verdict.summary, *render_evidence(verdict.evidence)]
     return "\n".join([*lines, f"restarting every rank (restart {number} of {most})"])
+
+
+def regrouping(recovery: Recovery, verdict: Verdict, spares_left: int) -> str:
+    lines = [verdict.summary, *render_evidence(verdict.evidence)]
+    what = f"going on with {count(recovery.nodes, 'node')}"
+    if recovery.came:
+        what = (
+            f"swapping in {numbered('node', recovery.came)} for {numbered('node', recovery.left)}"
+        )
+    return "\n".join([*lines, f"{what}; {count(spares_left, 'spare')} left"])
+
+
+def standing_by(spares: Collection[int], main_node: int | None) -> str:
+    """`main_node` is given if it does not train."""
+    parts = [f"standing by: {numbered('node', spares)}" if spares else "no spare stands by"]
+    if main_node is not None:
+        parts.append(
+            f"the main node (node {main_node}) does not train, but its loss would end the attempt"
+        )
+    return "; ".join(parts)
 
 
 def stopping(first_view: Verdict, only_echoes: bool, grace_s: float) -> str:

@@ -4,10 +4,11 @@ from enum import Enum
 
 from batchgang_runtime.model.state_machine import StateMachine
 from batchgang_runtime.protocol.check import CheckNews
-from batchgang_runtime.protocol.control import Exited, Signalled, Stopped
+from batchgang_runtime.protocol.control import Exited, PortClaimed, Signalled, Stopped
 from batchgang_runtime.protocol.files import FilesSeen, MarkSought, Prepared, Staged, Uploaded
 from batchgang_runtime.protocol.groups import GroupNews
 from batchgang_runtime.protocol.hangs import StacksWanted, Views, Waiting
+from batchgang_runtime.protocol.spares import Retired
 from batchgang_runtime.protocol.training import TrainingNews
 from batchgang_runtime.protocol.wire import Message
 
@@ -27,7 +28,7 @@ _MOVES: dict[State, set[State]] = {
     State.JOINING: {State.PREPARING, State.STOPPING},
     State.PREPARING: {State.CHECKING, State.STAGING, State.STOPPING},
     State.CHECKING: {State.STOPPING},
-    State.STAGING: {State.TRAINING, State.STOPPING},
+    State.STAGING: {State.CHECKING, State.TRAINING, State.STOPPING},
     State.TRAINING: {State.STOPPING},
     # The check ends with a stop, and so does each generation. Trouble in a stop brings another.
     State.STOPPING: {
@@ -43,7 +44,11 @@ _MOVES: dict[State, set[State]] = {
 
 # These are about the node or the whole job. All others are about one start of the ranks, and mean
 # nothing to the next.
-OUTLIVES_A_GENERATION = (Prepared, MarkSought, Signalled, StacksWanted, Uploaded)
+OUTLIVES_A_GENERATION = (Prepared, MarkSought, Signalled, StacksWanted, Uploaded, Retired)
+
+# In these no node waits for another, so one can leave without a stop of the rest.
+FORMING = (State.JOINING, State.PREPARING, State.STAGING)
+CLOSING = (State.UPLOADING, State.FINISHED)
 
 _ENDING = {State.STOPPING, State.UPLOADING, State.FINISHED}  # trouble can overtake an answer
 _WHILE_RANKS_LIVE = {State.TRAINING, State.STOPPING}
@@ -52,6 +57,7 @@ _EXPECTED: dict[type[Message], set[State]] = {
     MarkSought: {State.PREPARING, *_ENDING},
     Staged: {State.STAGING, State.STOPPING},
     CheckNews: {State.CHECKING, State.STOPPING},
+    PortClaimed: _WHILE_RANKS_LIVE,
     Exited: _WHILE_RANKS_LIVE,
     GroupNews: _WHILE_RANKS_LIVE,
     TrainingNews: _WHILE_RANKS_LIVE,
@@ -60,6 +66,7 @@ _EXPECTED: dict[type[Message], set[State]] = {
     Stopped: {State.STOPPING},
     FilesSeen: {State.STOPPING},
     Uploaded: {State.UPLOADING},
+    Retired: {State.UPLOADING},
     Signalled: set(State),
     StacksWanted: set(State),
 }

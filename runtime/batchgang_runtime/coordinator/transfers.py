@@ -1,6 +1,9 @@
 """The main node's wait for every node to be ready, to have its data, and to have uploaded."""
 
+from collections.abc import Collection, Set
+
 from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
+from batchgang_runtime.coordinator.join import await_enough
 from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.model.verdict import Cause
 from batchgang_runtime.protocol.files import (
@@ -26,8 +29,7 @@ class Transfers:
         self._uploaded: dict[int, Uploaded] = {}
 
     def on_prepared(self, node: int, prepared: Prepared) -> None:
-        if not prepared.problem:
-            self._prepared[node] = prepared
+        self._prepared[node] = prepared
 
     def on_staged(self, node: int) -> None:
         self._staged.add(node)
@@ -43,27 +45,42 @@ class Transfers:
         return {node: each.working_folder for node, each in self._prepared.items()}
 
     async def await_preparations(self, gang: Gang) -> None:
-        await gang.unless_troubled(lambda: len(self._prepared) == gang.own.nodes, _deadline(gang))
-        if not gang.troubled and (late := gang.roster.members.keys() - self._prepared.keys()):
-            gang.fail(verdicts.not_prepared_in_time(late))
+        """Afterwards the gang holds only nodes that are prepared, unless it is troubled."""
+        deadline, main_node = _deadline(gang), gang.own.node
 
-    async def stage(self, gang: Gang) -> None:
-        """Has every node get its data and run its setup."""
-        gang.broadcast(Stage())
+        def prepared() -> Collection[int]:
+            return gang.members & self._prepared.keys()
+
+        # It makes the checkpoint folder ready, even if it will not train.
+        if not await gang.unless_troubled(lambda: main_node in self._prepared, deadline):
+            late = (gang.connected | {main_node}) - self._prepared.keys()
+        elif not await await_enough(gang, prepared, lambda: gang.connected, deadline):
+            late = gang.connected - self._prepared.keys()
+        else:
+            late = frozenset()
+        if late and not gang.troubled:
+            gang.fail(verdicts.not_prepared_in_time(late))
+        if not gang.troubled:
+            gang.leave_out(gang.members - self._prepared.keys())
+
+    async def stage(self, gang: Gang, first_rank: int = 0) -> None:
+        """Has every node get its data and run its setup, unless it has."""
+        for node_rank, node in enumerate(gang.nodes, start=first_rank):
+            if node not in self._staged:
+                gang.send(node, Stage(node_rank, gang.size.wanted))
         # The data, the setup, and a look at the working folder.
         deadline = _deadline(gang) + gang.options.setup_timeout + gang.options.transfer_timeout
-        await gang.unless_troubled(lambda: len(self._staged) == gang.own.nodes, deadline)
-        if not gang.troubled and (late := gang.roster.members.keys() - self._staged):
+        await gang.unless_troubled(lambda: gang.members <= self._staged, deadline)
+        if not gang.troubled and (late := gang.members - self._staged):
             gang.fail(verdicts.not_prepared_in_time(late, Cause.NOT_STAGED))
 
-    async def upload_outputs(self, gang: Gang) -> dict[int, Uploaded]:
-        """Returns how it went on each node that could have outputs."""
+    async def upload_outputs(self, gang: Gang, nodes: Set[int]) -> dict[int, Uploaded]:
+        """Returns how it went on each of them that could have outputs."""
         # Only those that get the order: a node that joins from now on has no outputs.
-        asked, prepared = set(gang.roster.connected), set(self._prepared)
-        gang.broadcast(Upload())
-        await gang.until(
-            lambda: asked & gang.roster.connected <= self._uploaded.keys(), _deadline(gang)
-        )
+        connected = gang.roster.connected
+        asked, prepared = nodes & connected, nodes & self._prepared.keys()
+        gang.roster.broadcast(Upload(), gang.generation, asked)
+        await gang.until(lambda: asked & connected <= self._uploaded.keys(), _deadline(gang))
         return {node: self._uploaded.get(node, _SILENCE) for node in prepared}
 
 

@@ -31,6 +31,8 @@ def disagreement(hello: Hello, main: Hello) -> str | None:
         (f"the node count ({batch.NUM_NODES})", hello.nodes, main.nodes),
         (f"the main node's index ({batch.MAIN_NODE_INDEX})", hello.main_node, main.main_node),
         ("--per-node", "on" if hello.per_node else "off", "on" if main.per_node else "off"),
+        ("--spares", hello.spares, main.spares),
+        ("--min-nodes", hello.min_nodes or "none", main.min_nodes or "none"),
     ]
     if not hello.gpu_fault and not main.gpu_fault:  # that is reported as what it is
         settings.append(("the number of GPUs", hello.gpus, main.gpus))

@@ -23,6 +23,10 @@ def is_trouble(event: Event) -> bool:
     return event.failed if isinstance(event, RankExit) else True
 
 
+def first_trouble_at(events: Sequence[Event]) -> float:
+    return min(map(_onset, filter(is_trouble, events)))
+
+
 def patience_s(events: Sequence[Event]) -> float:
     """How long after the first trouble to let ranks end by themselves.
 

@@ -15,16 +15,16 @@ from batchgang_runtime.diagnosis.group_joins import HOW_TO_JOIN, GroupJoins
 from batchgang_runtime.diagnosis.hangs import standstills
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
 from batchgang_runtime.diagnosis.left_behind import describe_left_behind
+from batchgang_runtime.diagnosis.recovery_notes import JobHistory, with_history
 from batchgang_runtime.diagnosis.restarts import can_restart, is_curable
 from batchgang_runtime.diagnosis.uneven_files import uneven_files_note
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.layout import Layout
-from batchgang_runtime.model.phrases import count, numbered
+from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.verdict import (
     EARLIER_WARNING,
     HELD_AT_EXIT,
     LEFT_BEHIND,
-    RESTARTED,
     STACKS_SAVED,
     UNRELATED_COPIES,
     Cause,
@@ -59,8 +59,7 @@ class GenerationRecord:
 def judge_generation(record: GenerationRecord) -> Verdict:
     if record.bench and not record.events:
         return verdicts.bench_finished(record.bench)
-    verdict = _corrected_by_last_collectives(blame.decide(record.events, record.layout), record)
-    verdict = _corrected_by_hardware(_with_what_held_it(verdict, record.stall), record)
+    verdict = _corrected_by_later_loss(_before_any_later_loss(record), record)
     verdict = remarks.with_leftovers(verdict, record.leftovers)
     verdict = remarks.with_nan_losses(_corrected_by_groups(verdict, record), record.losses)
     verdict = verdict.with_notes(*filter(None, [uneven_files_note(verdict, record.files_seen)]))
@@ -73,17 +72,20 @@ def wants_restart(verdict: Verdict, record: GenerationRecord) -> bool:
     return record.has_restarts_left and can_restart(verdict, record.events)
 
 
+def uses_a_restart(record: GenerationRecord) -> bool:
+    """Whether the script failed by itself, whatever befell other nodes afterwards."""
+    verdict = _before_any_later_loss(record)
+    return is_curable(verdict) and not hardware.has_lost_its_node(verdict, record.events)
+
+
 def stacks_for_report(verdict: Verdict, record: GenerationRecord) -> str:
     if verdict.cause in standstills.CAUSES and record.stall:
         return record.stall.stacks
     return record.last_survey.stacks() if last_collectives.timed_out(record.events) else ""
 
 
-def judge_job(
-    last: Verdict, restarts: int, futile: bool, uploads: Mapping[int, Uploaded]
-) -> Verdict:
-    """`futile` says that restarts were left, but the same failure came twice."""
-    verdict = _with_restarts(last, restarts, futile) if restarts else last
+def judge_job(last: Verdict, history: JobHistory, uploads: Mapping[int, Uploaded]) -> Verdict:
+    verdict = with_history(last, history)
     if problems := {node: each.problem for node, each in uploads.items() if each.problem}:
         nodes, first = numbered("node", problems), problems[min(problems)]
         what = f"the outputs of {nodes} were not all uploaded: {first.summary}"
@@ -118,9 +120,14 @@ def _with_what_held_it(verdict: Verdict, stall: Stall | None) -> Verdict:
     return verdict
 
 
-def _corrected_by_hardware(verdict: Verdict, record: GenerationRecord) -> Verdict:
+def _before_any_later_loss(record: GenerationRecord) -> Verdict:
+    verdict = _corrected_by_last_collectives(blame.decide(record.events, record.layout), record)
+    verdict = _with_what_held_it(verdict, record.stall)
+    return hardware.with_gpu_faults(verdict, record.events, record.last_survey, record.gpus)
+
+
+def _corrected_by_later_loss(verdict: Verdict, record: GenerationRecord) -> Verdict:
     events = record.events
-    verdict = hardware.with_gpu_faults(verdict, events, record.last_survey, record.gpus)
     for each in events:
         if isinstance(each, NodeSignalled) and blame.is_a_stop(each, record.layout):
             return verdict  # nodes go because the job is being stopped, which needs no retry
@@ -147,15 +154,6 @@ def _corrected_by_groups(verdict: Verdict, record: GenerationRecord) -> Verdict:
     verdict = replace(verdict, summary=f"{verdict.summary}, but they {flaw} process group")
     text = "WARNING: as far as torch knows they were UNRELATED COPIES, which shared no gradients."
     return verdict.with_notes(Note(UNRELATED_COPIES, f"{text}\n{HOW_TO_JOIN}"))
-
-
-def _with_restarts(verdict: Verdict, restarts: int, futile: bool) -> Verdict:
-    if verdict.outcome is Outcome.SUCCEEDED:
-        return replace(verdict, summary=f"{verdict.summary}, after {count(restarts, 'restart')}")
-    text = f"This came after {count(restarts, 'restart')}."
-    if futile:
-        text += " It failed the same way twice with no progress between, so no more were tried."
-    return verdict.with_notes(Note(RESTARTED, text))
 
 
 def _with_files_left_behind(verdict: Verdict, uploads: Mapping[int, Uploaded]) -> Verdict:

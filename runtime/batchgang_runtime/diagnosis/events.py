@@ -37,6 +37,7 @@ class NodeLost:
     how: str
     silent: bool  # as opposed to a connection that closed
     amid_silence: bool = False  # the main node was hearing nothing from any of several nodes
+    spares_are_heard: bool = False  # so its own network works
 
 
 @dataclass(frozen=True)

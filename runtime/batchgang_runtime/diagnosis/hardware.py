@@ -78,8 +78,7 @@ def with_later_loss(
     verdict: Verdict, events: Sequence[Event], layout: Layout, could_restart: bool
 ) -> Verdict:
     """A host that is dying often takes a rank first. A loss also rules out a restart here."""
-    gone = {each.node for each in events if isinstance(each, NodeLost | NodeSignalled)}
-    was_its_node = any(each.node in gone for each in verdict.culprits)
+    gone, was_its_node = _gone(events), has_lost_its_node(verdict, events)
     if verdict.outcome not in _OF_THE_COMMAND or not (was_its_node or (gone and could_restart)):
         return verdict
     loss = blame.decide([each for each in events if _is_of_a_host(each)], layout)
@@ -90,6 +89,14 @@ def with_later_loss(
     )
     summary = f"{verdict.summary}; then {loss.summary}"
     return replace(loss, summary=summary, evidence=verdict.evidence, advice=advice)
+
+
+def has_lost_its_node(verdict: Verdict, events: Sequence[Event]) -> bool:
+    return not _gone(events).isdisjoint(each.node for each in verdict.culprits)
+
+
+def _gone(events: Sequence[Event]) -> set[int]:
+    return {each.node for each in events if isinstance(each, NodeLost | NodeSignalled)}
 
 
 def _is_of_a_host(event: Event) -> bool:

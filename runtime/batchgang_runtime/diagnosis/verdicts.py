@@ -216,7 +216,9 @@ def broken_gpus(node: int, fault: str) -> Verdict:
 
 
 def lost(losses: Sequence[NodeLost], layout: Layout) -> Verdict:
-    if len(losses) == layout.node_count - 1 and sum(loss.silent for loss in losses) > 1:
+    are_all = len(losses) == len({*layout.nodes} - {layout.main_node})
+    are_all &= not all(loss.spares_are_heard for loss in losses)
+    if are_all and sum(loss.silent for loss in losses) > 1:
         # All that were left fell silent, which says more about the main node than about them.
         losses = [loss for loss in losses if not loss.silent]
     if not losses or any(loss.amid_silence for loss in losses):
@@ -298,7 +300,7 @@ def not_prepared_in_time(nodes: Collection[int], cause: Cause = Cause.NOT_PREPAR
     return bad_node(cause, summary, nodes, advice)
 
 
-# What a child concludes when it has no main node to ask.
+# What a child concludes when it gets no verdict on the job.
 
 
 def main_unreachable(
@@ -311,6 +313,10 @@ def main_unreachable(
         [main_node],
         f"Check the main node's log, and {_PORT_ADVICE.format(port=port)}.",
     )
+
+
+def dismissed(node: int, why: str, cause: Cause) -> Verdict:
+    return bad_node(cause, f"the job goes on without this node: {why}", [node], "")
 
 
 def main_lost(main_node: int, how: str) -> Verdict:

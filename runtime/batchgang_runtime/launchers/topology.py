@@ -33,6 +33,7 @@ class Topology:
     set_device: bool = True
     local_rank_arg: str | None = None
     generation: int = 0  # which start of the ranks this is
+    wanted_nodes: int = 0  # what a launch line was written for, though the gang may have shrunk
 
     @property
     def world_size(self) -> int:
@@ -51,7 +52,8 @@ class Topology:
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.nodes, self.gpus, self.procs if self.procs_chosen else None)
+        nodes = self.wanted_nodes or self.nodes
+        return Shape(nodes, self.gpus, self.procs if self.procs_chosen else None)
 
     def misses_main_node(self, host: str) -> bool:
         """Whether `host` surely does not lead there. Another machine's name might."""

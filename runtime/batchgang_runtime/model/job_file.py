@@ -22,6 +22,8 @@ FEATURES = (
     "links",
     "secret_key",
     "idle_timeout",
+    "spares",
+    "min_nodes",
 )
 
 # A job that needs a feature has version 2, so that the first release refuses it too.
@@ -87,6 +89,10 @@ class JobPlace:
 
     def report_key(self, attempt: int) -> str:
         return f"{self.prefix}attempt-{attempt}/report.json"
+
+    def lineup_key(self, attempt: int) -> str:
+        """Only a job with spares or --min-nodes has it."""
+        return f"{self.prefix}attempt-{attempt}/lineup.json"
 
     def outputs_prefix(self, attempt: int) -> str:
         return f"{self.prefix}attempt-{attempt}/output/"

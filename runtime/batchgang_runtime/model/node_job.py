@@ -6,6 +6,7 @@ from pathlib import Path
 
 from batchgang_runtime.model.batch import ATTEMPT
 from batchgang_runtime.model.bench_options import BenchOptions
+from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.protocol.control import Hello
@@ -21,6 +22,10 @@ class NodeJob:
     scratch: Path
     place: JobPlace | None  # of a submitted job
     bench: BenchOptions | None  # in place of the command
+
+    @property
+    def size(self) -> GangSize:
+        return GangSize.within(self.hello.nodes, self.options)
 
     def in_attempt(self, attempt: int) -> "NodeJob":
         hello = replace(self.hello, attempt=attempt)

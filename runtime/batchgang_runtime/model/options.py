@@ -246,6 +246,18 @@ class JobOptions:
         "Stop a job in which no rank has done anything for this long. "
         "Default: the fleet's, else never; 0 never stops one.",
     )
+    spares: int = option(
+        0,
+        whole_number(0, MOST_NODES),
+        "K",
+        "K more nodes stand by, and each can take the place of one that is lost or bad.",
+    )
+    min_nodes: int | None = option(
+        None,
+        whole_number(1, _MAX_NUMBER),
+        "M",
+        "With no spare left, go on with fewer nodes, down to M. The global batch then changes.",
+    )
 
 
 @dataclass(frozen=True)

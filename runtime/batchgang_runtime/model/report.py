@@ -6,6 +6,7 @@ from typing import Any
 
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary
+from batchgang_runtime.model.lineup import Recovery
 from batchgang_runtime.model.verdict import NOT_SAVED, Cause, Culprit, Note, Outcome, Verdict
 from batchgang_runtime.protocol.wire import read_record
 
@@ -27,6 +28,9 @@ class Report:
     # The seconds of each phase before training that the job got through, in order.
     startup: dict[str, float] | None = field(default=None, hash=False)
     warnings: tuple[str, ...] = ()  # the first line of each that the main node gave
+    recoveries: tuple[Recovery, ...] = ()
+    gang: tuple[int, ...] = ()  # the nodes that trained last, in the order of their ranks
+    retired: tuple[int, ...] = ()  # the nodes whose hosts were told to leave the fleet
 
     def to_json(self) -> str:
         data = asdict(self)
@@ -51,7 +55,10 @@ class Report:
         job_id, attempt, nodes, world_size = facts
         later = data.get("restarts", 0), data.get("stacks", ""), data.get("startup")
         warnings = tuple(map(str, data.get("warnings", ())))
-        return cls(verdict, check, job_id, attempt, nodes, world_size, bench, *later, warnings)
+        recoveries = tuple(read_record(Recovery, each) for each in data.get("recoveries", ()))
+        gang, retired = (tuple(map(int, data.get(name, ()))) for name in ("gang", "retired"))
+        first = verdict, check, job_id, attempt, nodes, world_size, bench
+        return cls(*first, *later, warnings, recoveries, gang, retired)
 
 
 def _notes_in(data: dict[str, Any]) -> tuple[Note, ...]:

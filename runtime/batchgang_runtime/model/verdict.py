@@ -89,6 +89,11 @@ HELD_AT_EXIT = "held_at_exit"
 KILLED_AT_THE_END = "killed_at_the_end"
 NAN_LOSS = "nan_loss"
 GPU_HEALTH = "gpu_health"
+RECOVERED = "recovered"
+SHRUNK = "shrunk"
+LEFT_OUT = "left_out"
+NO_SPARE = "no_spare"
+RETIRED = "retired"
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ P2P_LIMITS = {"nvlink-only": {"NCCL_P2P_LEVEL": "NVL"}, "off": {"NCCL_P2P_DISABL
 @dataclass(frozen=True)
 class OpenCheck(Message):
     main_address: str
+    stays_warm: bool = False  # another check may follow, which should not import torch again
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,15 @@ class CheckOrder(Message):
 
 
 @dataclass(frozen=True)
+class BeginCheck(CheckOrder):
+    """From the agent to its check's process, which answers with the node's facts."""
+
+    number: int  # names the folder of its logs
+
+
+@dataclass(frozen=True)
 class TryPaths(CheckOrder):
-    """Connect to every node, with plain TCP. Both are in the order of the nodes' indexes."""
+    """Connect to every node, with plain TCP. The answer names them by their places here."""
 
     addresses: tuple[str, ...]
     ports: tuple[int, ...]
@@ -183,3 +191,7 @@ class TrialEnded(CheckNews):
 
 def backend_for(hello: Hello) -> str:
     return "nccl" if hello.gpus else "gloo"
+
+
+def logs_name(number: int) -> str:
+    return f"check-{number}"

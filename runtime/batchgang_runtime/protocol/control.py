@@ -35,6 +35,8 @@ class Hello(Message):
     gpu_fault: str
     node_timeout_s: float
     grace_s: float
+    spares: int = 0
+    min_nodes: int = 0
 
     @property
     def ranks_per_node(self) -> int:
@@ -78,6 +80,11 @@ class Stopped(Message):
     survivors: tuple[int, ...] = ()  # the pids that SIGKILL has not ended
 
 
+@dataclass(frozen=True)
+class PortClaimed(Message):
+    port: int
+
+
 # From the main node.
 
 
@@ -85,6 +92,7 @@ class Stopped(Message):
 class Welcome(Message):
     node_timeout_s: float
     attempt: int  # the main node's, which holds for the whole job
+    needs_lease: bool = False  # the job may go on without this node
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,11 @@ class Start(Message):
     max_restarts: int = 0
     p2p_limit: str | None = None  # what the check needed in order to pass
     idle_timeout_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class ClaimPort(Message):
+    """For torch's store, when rank 0 is not on the main node."""
 
 
 @dataclass(frozen=True)

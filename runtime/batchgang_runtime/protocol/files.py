@@ -62,6 +62,9 @@ class MarkSought(Message):
 class Stage(Message):
     """Get the job's data and run its setup. It comes once, between the check and the ranks."""
 
+    node_rank: int = 0  # a spare's is beyond the gang's
+    nodes: int = 1
+
 
 @dataclass(frozen=True)
 class Staged(Message):

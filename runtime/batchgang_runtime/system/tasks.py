@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Coroutine, Iterator
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,6 +24,30 @@ async def with_timeout(timeout_s: float, work: Awaitable[T]) -> T:
         return task.result()
     finally:
         task.cancel()
+
+
+class Changes:
+    """Lets any number of tasks wait for conditions, which they look at whenever it is woken."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def until(self, done: Callable[[], bool], deadline: float) -> None:
+        while not done() and now() < deadline:
+            await self.next(deadline)
+
+    async def next(self, deadline: float) -> None:
+        self._changed.clear()
+        loop = asyncio.get_running_loop()
+        timer = loop.call_at(deadline, self.wake) if deadline < math.inf else None
+        try:
+            await self._changed.wait()
+        finally:
+            if timer:
+                timer.cancel()
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":

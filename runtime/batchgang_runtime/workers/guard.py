@@ -1,18 +1,40 @@
-"""A small process that outlives a supervisor that is killed, to kill what it had started.
+"""A small process that kills what a supervisor had started, if that is killed or frozen.
 
 The supervisor writes its children's process groups to the guard's standard input, one list a
-line. The end of that input means that the supervisor has died.
+line. The end of that input means that the supervisor has died. A line `deadline TIME` gives a
+moment on the monotonic clock by which another such line must have come.
 """
 
+import os
+import select
 import signal
 import sys
+import time
+
+_NEVER = float("inf")
 
 
 def watch(marker: str) -> None:
     groups: set[int] = set()
-    for line in sys.stdin:
-        groups = set(map(int, line.split()))
+    deadline, unread = _NEVER, b""
+    while True:
+        left_s = None if deadline == _NEVER else max(deadline - time.monotonic(), 0)
+        if not select.select([0], [], [], left_s)[0]:
+            deadline = _NEVER
+            kill_all(marker, groups)
+            continue
+        if not (data := os.read(0, 1 << 16)):
+            break
+        *lines, unread = (unread + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"deadline "):
+                deadline = float(line.split()[1])
+            else:
+                groups = set(map(int, line.split()))
+    kill_all(marker, groups)
 
+
+def kill_all(marker: str, groups: set[int]) -> None:
     from pathlib import Path  # only now, to stay small while it waits
 
     sys.path.append(str(Path(__file__).parents[2]))

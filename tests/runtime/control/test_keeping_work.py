@@ -19,7 +19,7 @@ def staging(monkeypatch):
     """How long node 1 takes and what it finds, and the nodes that have begun and been cancelled."""
     story = {"takes_s": 100, "problem": None, "begun": [], "cancelled": []}
 
-    async def run(self, job):
+    async def run(self, job, order):
         node = job.hello.node
         story["begun"].append(node)
         try:

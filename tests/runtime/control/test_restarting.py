@@ -20,9 +20,15 @@ def test_every_rank_restarts_until_the_restarts_run_out(in_memory):
     counts = [(each.order.restart_count, each.order.max_restarts) for each in job.started]
     assert counts == [(0, 2), (0, 2), (1, 2), (1, 2), (2, 2), (2, 2)]
     assert job.blame == ("failed", 7, [(1, 1)])
-    assert [(each.kind, each.text) for each in job.report.verdict.notes] == [
-        ("restarted", "This came after 2 restarts.")
+    first, *others = job.report.verdict.notes
+    assert (first.kind, first.text) == ("restarted", "This came after 2 restarts.")
+    assert [each.text for each in others] == [
+        f"Every rank was restarted, at a cost of 0.9 s: rank 1 (node 1) exited with code 7: {error}"
+        for error in ("KeyError", "ValueError")
     ]
+    assert [(each.kind, each.cause, each.left, each.came) for each in job.report.recoveries] == [
+        ("restart", "rank_failed", (), ())
+    ] * 2
 
 
 def test_the_same_failure_twice_with_no_progress_ends_the_job(in_memory):

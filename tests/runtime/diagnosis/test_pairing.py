@@ -16,9 +16,9 @@ def search(nodes, rate):
         assert len(members) == len(set(members))
         rates.extend(PairRate(a, b, turn, rate({a, b}, turn)) for a, b in pairs)
 
-    for turn, pairs in enumerate(itertools.islice(all_rounds(nodes), first)):
+    for turn, pairs in enumerate(itertools.islice(all_rounds(range(nodes)), first)):
         measure(pairs, turn)
-    while pairs := (standings := Standings(nodes, rates, first)).next_round():
+    while pairs := (standings := Standings(range(nodes), rates, first)).next_round():
         measure(pairs, standings.rounds)
     assert standings.rounds <= 8
     return standings
@@ -65,5 +65,5 @@ def test_one_lucky_pair_or_one_bad_link_accuses_nobody():
 
 @pytest.mark.parametrize("nodes", range(2, 10))
 def test_all_rounds_hold_every_pair_once(nodes):
-    pairs = sorted(pair for pairs in all_rounds(nodes) for pair in pairs)
+    pairs = sorted(pair for pairs in all_rounds(range(nodes)) for pair in pairs)
     assert pairs == list(itertools.combinations(range(nodes), 2))

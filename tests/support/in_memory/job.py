@@ -11,6 +11,7 @@ Nothing happens, and no time passes, except in `advance`, `until` and `wait`.
 """
 
 import asyncio
+import math
 import os
 import random
 from dataclasses import replace
@@ -174,6 +175,8 @@ class Node:
         command, place, bench = ["python", "train.py"], owner.place, owner.bench
         self.job = NodeJob(hello, options, command, environ, "job-1", owner.folder, place, bench)
         self.was_started = False
+        self.stage_orders, self.retirements = [], []
+        self.guard_deadline = math.inf
         self.program = self.ranks = self.report = self.code = self.ended_at = None
         self._owner, self._identity = owner, identity
 

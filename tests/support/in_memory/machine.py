@@ -47,6 +47,9 @@ class Behaviour:
     upload_problem: Problem | None = None
     left_behind: tuple[LeftBehind, ...] = ()
     report_s: float = 0.5  # of its upload
+    stage_s: float = 0.0
+    stage_problem: Problem | None = None
+    retire_problem: str = ""
 
 
 class FakeMachine:
@@ -56,9 +59,28 @@ class FakeMachine:
         scratch = node.job.scratch / f"scratch-{node.index}"
         self.files = NodeFiles(replace(node.job, scratch=scratch), node.program)
         self._node = node
+        self._check = None
 
-    def open_check(self, own_address, send):
-        return self._node.note_start(FakeCheck(self._node, self.files.check_logs, send))
+    def open_check(self, own_address, send, *, stays_warm):
+        is_warm = self._check is not None and self._check.is_warm
+        self._check = FakeCheck(self._node, self.files.check_logs, send, is_warm, stays_warm)
+        return self._node.note_start(self._check)
+
+    async def stage(self, order):
+        self._node.stage_orders.append(order)
+        await asyncio.sleep(self._node.behaviour.stage_s)
+        return self._node.behaviour.stage_problem or await self.files.stage(order)
+
+    def close(self):
+        pass
+
+    def kill_all_at(self, deadline):
+        self._node.guard_deadline = deadline
+
+    async def retire_host(self, order):
+        await asyncio.sleep(1)
+        self._node.retirements.append((now(), order))
+        return self._node.behaviour.retire_problem
 
     async def stop_setup(self, limits):
         return await _Processes(self._node, None).after_sigkill(limits)
@@ -88,14 +110,19 @@ async def _wait(until):
 
 
 class FakeCheck(_Processes):
-    def __init__(self, node, logs, send):
+    def __init__(self, node, logs, send, is_warm, stays_warm):
         super().__init__(node, send)
         self.trials = []
-        self._logs, self._log_folder = logs, logs.new_folder()
+        self._logs, self._log_folder = logs, logs.root / check.logs_name(logs.next_number())
+        self._stays_warm, self._is_busy = stays_warm, False
         news = check.NodeFacts(1, 2, "2.13.0", **node.behaviour.facts)
         if node.behaviour.check_crashes:
             news = check.CheckProcessFailed(check.CRASHED, "was killed by SIGABRT")
-        self._say(node.behaviour.import_s, news)
+        self._say(0.05 if is_warm else node.behaviour.import_s, news)
+
+    @property
+    def is_warm(self):
+        return self._stays_warm and not self._is_busy and not self.node.behaviour.check_crashes
 
     def pass_on(self, order):
         behaviour = self.node.behaviour
@@ -104,6 +131,7 @@ class FakeCheck(_Processes):
                 self._say(0.01, check.PathsTried(()))
             case check.Trial():
                 self.trials.append(order)
+                self._is_busy = True
                 self._try(order)
             case check.EndTrial():
                 self._end_trial(behaviour.nccl_log)
@@ -128,6 +156,7 @@ class FakeCheck(_Processes):
             self._say(0.3, *measurements, *of_every_rank(check.DONE))
 
     def _end_trial(self, log):
+        self._is_busy = False
         if log:
             self._log_folder.mkdir(parents=True, exist_ok=True)
             (self._log_folder / f"trial-{len(self.trials)}.log").write_text(log)
@@ -261,6 +290,7 @@ class FakeS3:
     def __init__(self, node, objects):
         self.uploaded_at = None  # when the last mirror that succeeded began
         self.plans = []  # of every mirror
+        self.lineups = []
         self._node = node
         self._objects = objects
 
@@ -283,7 +313,7 @@ class FakeS3:
 
     async def put(self, text, bucket, key):
         await _take(self._node.behaviour.report_s, 60)
-        self._objects.append(text)
+        (self.lineups if key.endswith("lineup.json") else self._objects).append(text)
 
 
 def as_json(record):

@@ -52,7 +52,8 @@ def _running(job: Job) -> Iterator[str]:
         yield f"All {job.nodes} nodes have started." if job.nodes > 1 else "The node has started."
     for reason, nodes in by_reason(lost).items():
         yield f"Lost {nodes}: {reason}"
-    if job.place and not all(run.has_log for run in lost):
+    never_started = [run for run in lost if not run.has_log]
+    if job.place and len(never_started) > job.size.spares:
         yield (
             "The others wait for it, and bill, until --join-timeout. "
             f"`batchgang cancel {job.short_id}` ends the wait."

@@ -8,7 +8,10 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from batchgang.aws.identity import URL_TAG, USER_TAG
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.options import VARIABLES, resolve_options
 
 Record = Mapping[str, Any]
 
@@ -85,6 +88,15 @@ class Job:
     def attempt(self) -> int:
         """The one that is waiting or running, or else the last."""
         return max(len(self.attempts), 1) if self.has_ended else len(self.attempts) + 1
+
+    @property
+    def size(self) -> GangSize:
+        """Of a job whose variables are unknown or bad, every node counts as needed."""
+        with suppress(ConfigError):
+            names = (VARIABLES["spares"], VARIABLES["min_nodes"])
+            given = {name: self.variables.get(name, "") for name in names}
+            return GangSize.within(self.nodes, resolve_options({}, given))
+        return GangSize(self.nodes, 0, self.nodes)
 
     @property
     def short_id(self) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -48,12 +48,19 @@ def plan_download(
     main_node: int = 0,
     ignore_case: bool = False,
     platform: str = "linux",
+    gang: Sequence[int] = (),
 ) -> list[Placed]:
-    """Copies that are alike become one. Of those that differ, the main node's keeps the name."""
+    """Copies that are alike become one. Of those that differ, the lowest rank's keeps the name.
+
+    `gang` holds the nodes that trained last, in that order. Otherwise rank 0 is on the main node.
+    """
+    places: dict[int | None, int] = {node: at for at, node in enumerate(gang or [main_node])}
     files = [
         _read(each, prefix, platform) for each in objects if each.size or not each.key.endswith("/")
     ]
-    files.sort(key=lambda f: (f[0] != main_node, f[0] is None, f[0] or 0, f[1].source.key))
+    files.sort(
+        key=lambda f: (places.get(f[0], len(places)), f[0] is None, f[0] or 0, f[1].source.key)
+    )
     distinct: dict[object, tuple[int | None, Placed]] = {}
     for node, file in files:
         content = (file.is_link, file.source.size, file.source.etag)

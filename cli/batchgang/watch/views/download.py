@@ -14,6 +14,7 @@ from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.watch.jobs.attempt_folders import output_folders
 from batchgang.watch.jobs.find import find_job
+from batchgang.watch.jobs.lineups import last_gang
 from batchgang.watch.logs.events import Selection
 from batchgang.watch.outputs.copies import without_copies
 from batchgang.watch.outputs.picks import overview, picked, unmatched
@@ -119,7 +120,9 @@ def _files_of(aws: Aws, source: _Source, attempt: int) -> list[Placed]:
         return []
     prefix = source.place.outputs_prefix(source.folders[attempt])
     objects = stored_under(aws, source.place.bucket, prefix)
-    return plan_download(objects, prefix, source.main_node, sys.platform != "linux", sys.platform)
+    gang = last_gang(aws, source.place, source.folders[attempt])
+    ignore_case = sys.platform != "linux"
+    return plan_download(objects, prefix, source.main_node, ignore_case, sys.platform, gang)
 
 
 def _in_other_attempts(

@@ -13,13 +13,17 @@ from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import duration, usage
 from batchgang.watch.jobs.checkpoints import checkpoint_folder, own_folder
 from batchgang.watch.jobs.find import fleet_of
+from batchgang.watch.jobs.lineups import stored_lineup
 from batchgang.watch.jobs.record import Job, NodeRun, now_ms
 from batchgang.watch.jobs.surroundings import look_around, price_of
 from batchgang.watch.terminal import Terminal
 from batchgang.watch.views.facts import iso_time, job_facts
-from batchgang_runtime.model.phrases import count
+from batchgang_runtime.model.lineup import Lineup
+from batchgang_runtime.model.phrases import numbered
 from batchgang_runtime.model.variables import CHECKPOINT_DIR
 from batchgang_runtime.model.verdict import render
+
+_MOST_RECOVERIES = 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Status:
     node_hours: float
     hourly_price: float | None
     checkpoint_folder: str | None = None  # None without /shared, or if it cannot be told
+    lineup: Lineup | None = None  # of a running job that can outlive a node
 
     def startup(self, attempt: int) -> dict[str, float]:
         report = next((end.reported for end in self.endings if end.attempt == attempt), None)
@@ -54,7 +59,14 @@ def read_status(aws: Aws, cluster: Cluster, job: Job) -> Status:
         node_hours,
         price_of(aws, cluster, job) if node_hours else None,
         _checkpoint_folder(aws, cluster, job),
+        _lineup(aws, job),
     )
+
+
+def _lineup(aws: Aws, job: Job) -> Lineup | None:
+    if job.status != "RUNNING" or not job.place or not job.size.is_flexible:
+        return None
+    return stored_lineup(aws, job.place, job.attempt)
 
 
 def _checkpoint_folder(aws: Aws, cluster: Cluster, job: Job) -> str | None:
@@ -70,7 +82,7 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
     by = f" by {job.user}" if job.user else ""
     source = ", as its files say: Batch has forgotten it" if job.is_forgotten else ""
     yield f"{job.name} ({job.id}) is {job.status}{source}"
-    yield f"{count(job.nodes, 'node')} of {where}, submitted {_since(job.created_ms)} ago{by}"
+    yield f"{job.size.describe()} of {where}, submitted {_since(job.created_ms)} ago{by}"
     if status.node_hours:
         so_far = "" if job.has_ended else "so far "
         yield so_far + usage(status.node_hours, status.hourly_price)
@@ -94,6 +106,16 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
         yield f"\nAttempt {job.attempt}{ran}:" if ran or job.attempt > 1 else ""
         yield from describe_startup(status.startup(job.attempt))
         yield from status.explanation
+        yield from _describe(status.lineup) if status.lineup else ()
+
+
+def _describe(lineup: Lineup) -> Iterator[str]:
+    first = lineup.gang[0]
+    yield f"Training: {numbered('node', lineup.gang)}, with rank 0 on node {first}."
+    yield f"Standing by: {numbered('node', lineup.spares) if lineup.spares else 'none'}."
+    if lineup.left:
+        yield f"Out of the gang: {numbered('node', lineup.left)}."
+    yield from (each.describe() for each in lineup.recoveries[-_MOST_RECOVERIES:])
 
 
 def _since(time_ms: int) -> str:
@@ -115,6 +137,8 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
         "cost_usd": None if price is None else round(status.node_hours * price, 6),
         "startup": status.startup(job.attempt),
         "lost_nodes": _lost(job.lost_runs(job.attempt)),
+        "spares": job.size.spares,
+        "lineup": asdict(status.lineup) if status.lineup else None,
         "attempts": [
             {
                 "attempt": main.attempt,

@@ -48,7 +48,7 @@ async def _run_sweeps(
     gang: Gang, session: Session, options: BenchOptions
 ) -> tuple[BenchResult, Finding | None]:
     """Returns what was measured, and why it ended early or cannot be trusted."""
-    nodes, backend = gang.own.nodes, session.backend
+    nodes, backend = len(gang.nodes), session.backend
     procs = gang.own.gpus or gang.own.procs
     iterations = options.iters or _DEFAULT_ITERATIONS[backend]
     plan = options.chosen_collectives, options.sizes(backend), iterations, options.warmup_iters

@@ -19,6 +19,7 @@ class CheckResult:
     summary: CheckSummary
     p2p_limit: str | None = None  # which the ranks must run with
     bench: BenchResult | None = None
+    proved_gb_s: float | None = None  # at which the next check need not measure pairs
 
 
 async def run_check(
@@ -29,13 +30,14 @@ async def run_check(
     runner = CheckRunner(gang, session, fleet, thorough=not strict)
     if earlier and earlier.p2p_limit:
         runner.keep_p2p_limit(earlier.p2p_limit, earlier.summary)
+    runner.proved_gb_s = earlier.proved_gb_s if earlier else None
     await runner.run()
     if gang.troubled:
         return None
     summary = runner.summary()
     act_on_findings(gang, session, runner.findings, strict=strict)
     settle_logs(gang, session, summary)
-    return CheckResult(summary, runner.p2p_limit)
+    return CheckResult(summary, runner.p2p_limit, proved_gb_s=runner.proved_gb_s)
 
 
 def act_on_findings(

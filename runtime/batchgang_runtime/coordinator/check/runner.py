@@ -43,17 +43,20 @@ class CheckRunner:
     def __init__(
         self, gang: Gang, session: Session, fleet: Fleet, *, thorough: bool, all_pairs: bool = False
     ) -> None:
-        own = gang.own
+        own, nodes = gang.own, len(session.everyone)
         self.findings: list[Finding] = []
         self.p2p_limit: str | None = None  # without which NCCL hangs inside a node
         self.seconds = 0.0
         self.rates: list[PairRate] = []
         self.trial: TrialRecord | None = None  # the whole gang's
-        self.transport = "none" if own.nodes == 1 else UNPROVED if own.gpus else TCP
+        self.transport = "none" if nodes == 1 else UNPROVED if own.gpus else TCP
         self.over_loopback = is_loopback(gang.roster.main_address)
-        self.expected = network.expected_bandwidth(fleet) if own.nodes > 1 else None
+        self.expected = network.expected_bandwidth(fleet) if nodes > 1 else None
         # Every GPU is checked. On CPUs one process fills a link; a lone node needs two to talk.
-        self.procs = own.gpus or (1 if own.nodes > 1 else min(own.ranks_per_node, 2))
+        self.procs = own.gpus or (1 if nodes > 1 else min(own.ranks_per_node, 2))
+        # The gang's rate when pairs last showed that none of its nodes is slow.
+        self.proved_gb_s: float | None = None
+        self._nodes = sorted(session.everyone)
         self._gang = gang
         self._session = session
         self._fleet = fleet
@@ -63,7 +66,8 @@ class CheckRunner:
 
     @property
     def efas(self) -> int:
-        return max((each.expected_efas for each in self._session.facts.values()), default=0)
+        facts = self._session.facts.values() if len(self._nodes) > 1 else ()
+        return max((each.expected_efas for each in facts), default=0)
 
     def keep_p2p_limit(self, limit: str, earlier: CheckSummary) -> None:
         """After a restart the hosts are the same, so the limit stays, and its warning too."""
@@ -72,7 +76,7 @@ class CheckRunner:
 
     async def run(self) -> bool:
         """Returns whether the check reached its end."""
-        self._gang.console.say(f"checking with a timed all_reduce ({self._session.backend})")
+        self._gang.say(f"checking with a timed all_reduce ({self._session.backend})")
         started_at, reached_its_end = now(), False
         try:
             await self._run()
@@ -81,7 +85,7 @@ class CheckRunner:
             self.findings += filter(None, [ended.finding])
         self.seconds = now() - started_at
         if not self._gang.troubled and (summary := self.summary()).status != FAILED:
-            self._gang.console.say(describe_figures(summary, self.over_loopback))
+            self._gang.say(describe_figures(summary, self.over_loopback))
         return reached_its_end
 
     def summary(self) -> CheckSummary:
@@ -118,7 +122,7 @@ class CheckRunner:
 
     async def _run(self) -> None:
         """Raises CheckEndedError when there is no point in going on."""
-        session, nodes = self._session, self._gang.own.nodes
+        session, nodes = self._session, len(self._nodes)
         await session.open()
         names, backend = session.names, session.backend
         health = node_findings.judge_health(session.health, names)
@@ -155,7 +159,7 @@ class CheckRunner:
 
     async def _judge_network(self, trial: TrialRecord) -> None:
         assert trial.figures
-        names, nodes = self._session.names, self._gang.own.nodes
+        names, nodes = self._session.names, len(self._nodes)
         if self.efas:
             self.transport, found = transport.prove_efa(
                 trial.endings, self.procs, self.efas, trial.figures.message_bytes, names
@@ -166,22 +170,23 @@ class CheckRunner:
         elif self._gang.own.gpus:
             self.transport = transport.seen_transport(trial.endings)
         no_culprit, rate = network.why_no_culprit(nodes, None), trial.figures.network_gb_s
+        least = self._gang.options.min_bandwidth
         if nodes == 2:
-            self.rates = [PairRate(0, 1, 0, rate)]
-        else:
+            self.rates = [PairRate(self._nodes[0], self._nodes[1], 0, rate)]
+        elif rate < (least or 0) or not network.is_as_fast_as_before(rate, self.proved_gb_s):
             standings = await self._measure_pairs()
             no_culprit = network.why_no_culprit(nodes, standings)
+            self.proved_gb_s = None if standings.suspects else rate
             if outlier := network.outliers(standings, names, self.over_loopback):
                 no_culprit = ""
                 self._note([outlier])
             else:
                 self._note(network.failed_pairs(self.rates, names))
-        least = self._gang.options.min_bandwidth
         self._note(network.judge_bandwidth(rate, least, self.expected, no_culprit))
 
     async def _explain(self, failure: Finding, trial: TrialRecord) -> Finding:
         """The best account of why the whole gang's trial failed."""
-        names, nodes = self._session.names, self._gang.own.nodes
+        names, nodes = self._session.names, len(self._nodes)
         error = self._efa_error(trial)
         failure = transport.more_telling(failure, error)
         if (failure is error or failure.kind == "crash") and 0 < len(failure.nodes) < nodes:
@@ -219,11 +224,11 @@ class CheckRunner:
         return failure and transport.more_telling(failure, self._efa_error(merged))
 
     async def _measure_pairs(self) -> Standings:
-        nodes = self._gang.own.nodes
+        nodes = len(self._nodes)
         first = nodes + nodes % 2 - 1 if self._all_pairs else pairing.first_rounds(nodes)
-        for turn, pairs in enumerate(itertools.islice(pairing.all_rounds(nodes), first)):
+        for turn, pairs in enumerate(itertools.islice(pairing.all_rounds(self._nodes), first)):
             await self._measure(pairs, turn, check.PAIR)
-        while pairs := (standings := Standings(nodes, self.rates, first)).next_round():
+        while pairs := (standings := Standings(self._nodes, self.rates, first)).next_round():
             await self._measure(pairs, standings.rounds, check.PAIR_EACH_WAY)
         return standings
 
@@ -246,7 +251,9 @@ class CheckRunner:
         session, names = self._session, self._session.names
         if self._efa_error(hung):
             return False
-        stuck = await self._stuck_inside(session.everyone) if len(hung.nodes) > 1 else (0,)
+        stuck = (
+            await self._stuck_inside(session.everyone) if len(hung.nodes) > 1 else session.everyone
+        )
         if not stuck:
             return False
         for limit, variables in check.P2P_LIMITS.items():

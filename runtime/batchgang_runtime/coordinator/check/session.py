@@ -42,7 +42,7 @@ class Session:
     def __init__(self, gang: Gang) -> None:
         self.backend = backend_for(gang.own)
         self.timeout_s = gang.options.check_timeout or _DEFAULT_TIMEOUT_S[self.backend]
-        self.everyone = gang.layout.nodes
+        self.everyone = gang.nodes
         self.facts: dict[int, NodeFacts] = {}
         self.health: dict[int, GpuHealth] = {}
         self.has_logs = False
@@ -58,7 +58,7 @@ class Session:
     def names(self) -> Names:
         ids = {node: facts.instance_id for node, facts in self.facts.items()}
         address_of = self._gang.roster.address_of
-        return Names([NodeName(n, address_of(n), ids.get(n)) for n in range(len(self.everyone))])
+        return Names([NodeName(n, address_of(n), ids.get(n)) for n in sorted(self.everyone)])
 
     def on_news(self, node: int, message: CheckNews) -> None:
         match message:
@@ -71,7 +71,8 @@ class Session:
             case CheckProcessFailed():
                 self._failures.setdefault(node, message)
             case check.PathsTried(unreachable):
-                self._unreachable[node] = unreachable
+                in_order = sorted(self.everyone) if unreachable else []
+                self._unreachable[node] = tuple(in_order[place] for place in unreachable)
             case check.TrialEnded() if node in self._trials:
                 self._trials[node].end(node, message)
                 self.has_logs |= message.has_logs
@@ -82,14 +83,15 @@ class Session:
                     self.on_sweep_news(message)
 
     async def open(self) -> None:
-        self._gang.broadcast(check.OpenCheck(self._gang.roster.main_address))
+        gang = self._gang
+        gang.broadcast(check.OpenCheck(gang.roster.main_address, gang.may_be_checked_again))
         timeout_s = max(_IMPORT_TIMEOUT_S, self.timeout_s)
         await self._hear_from(self.everyone, self.facts, timeout_s, "importing torch")
 
     async def try_paths(self) -> dict[int, tuple[int, ...]]:
         """The nodes that each node cannot connect to."""
         addresses = tuple(each.address for each in self.names.nodes)
-        ports = tuple(self.facts[node].probe_port for node in range(len(addresses)))
+        ports = tuple(self.facts[node].probe_port for node in sorted(self.everyone))
         self._gang.broadcast(check.TryPaths(addresses, ports))
         await self._hear_from(self.everyone, self._unreachable, 30.0, "probing the others")
         return self._unreachable

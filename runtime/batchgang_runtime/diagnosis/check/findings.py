@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from batchgang_runtime.model.check_summary import (
     BAD_NODE,
@@ -23,15 +24,19 @@ Endings = Mapping[int, TrialEnded]  # by node
 
 @dataclass(frozen=True)
 class Names:
-    """Every node of the job, in the order of their indexes."""
+    """Every node of the check, in the order of their indexes."""
 
     nodes: Sequence[NodeName]
+
+    @cached_property
+    def _by_index(self) -> dict[int, NodeName]:
+        return {each.node: each for each in self.nodes}
 
     def of(self, nodes: Collection[int]) -> str:
         """`node 3 (10.0.0.5, i-0abc)`; a longer list has indexes only."""
         if len(nodes) > _NAMED_IN_FULL:
             return numbered("node", nodes)
-        names = (self.nodes[node] for node in sorted(nodes))
+        names = (self._by_index[node] for node in sorted(nodes))
         return " and ".join(
             f"node {each.node} ({', '.join(filter(None, [each.address, each.instance_id]))})"
             for each in names
@@ -48,7 +53,7 @@ class Names:
         return MISCONFIGURED if self.are_all(nodes) else BAD_NODE
 
     def retirement(self, nodes: Iterable[int]) -> str:
-        ids = [instance for node in nodes if (instance := self.nodes[node].instance_id)]
+        ids = [instance for node in nodes if (instance := self._by_index[node].instance_id)]
         if not ids:
             return ""
         return (

@@ -18,6 +18,7 @@ from batchgang_runtime.model.fleet import Fleet
 from batchgang_runtime.model.phrases import count, gb_s, numbered
 
 _ONE_WAY_SHARE = 0.6
+_UNCHANGED_SHARE = 0.8
 _PORTS_ADVICE = "must let the nodes reach each other on every TCP port."
 
 
@@ -115,6 +116,11 @@ def _slow_direction(standings: Standings, node: int) -> str | None:
     if min(sends, receives) < _ONE_WAY_SHARE * max(sends, receives):
         text += f": only {'sending' if sends < receives else 'receiving'} is slow"
     return text
+
+
+def is_as_fast_as_before(network_gb_s: float, proved_gb_s: float | None) -> bool:
+    """A ring runs at its slowest node's pace. So no node, old or new, can have become slow."""
+    return proved_gb_s is not None and network_gb_s >= _UNCHANGED_SHARE * proved_gb_s
 
 
 def why_no_culprit(nodes: int, standings: Standings | None) -> str:

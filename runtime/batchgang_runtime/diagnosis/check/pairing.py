@@ -18,12 +18,13 @@ _AGREEING = 3  # slow measurements beside good nodes, which name a node
 Pair = tuple[int, int]
 
 
-def all_rounds(nodes: int) -> Iterator[list[Pair]]:
-    """A round robin: every pair once, and no node twice in a round."""
-    last = nodes + nodes % 2 - 1
+def all_rounds(nodes: Sequence[int]) -> Iterator[list[Pair]]:
+    """A round robin: every pair once, and no node twice in a round. `nodes` is in order."""
+    last = len(nodes) + len(nodes) % 2 - 1
     for turn in range(last):
         facing = (((turn + step) % last, (turn - step) % last) for step in range(1, last // 2 + 1))
-        yield [(min(pair), max(pair)) for pair in [(turn, last), *facing] if max(pair) < nodes]
+        places = (sorted(pair) for pair in [(turn, last), *facing] if max(pair) < len(nodes))
+        yield [(nodes[a], nodes[b]) for a, b in places]
 
 
 def first_rounds(nodes: int) -> int:
@@ -32,7 +33,7 @@ def first_rounds(nodes: int) -> int:
 
 
 class Standings:
-    def __init__(self, nodes: int, rates: Sequence[PairRate], first_rounds: int) -> None:
+    def __init__(self, nodes: Sequence[int], rates: Sequence[PairRate], first_rounds: int) -> None:
         self._rates = rates
         self._first_rounds = first_rounds
         self.rounds = 1 + max((each.round for each in rates), default=-1)
@@ -41,7 +42,7 @@ class Standings:
         self._fast_gb_s = _FAST_SHARE * first[len(first) // 20] if first else 0.0
         fast = [each for each in rates if self._is_fast(each)]
         self.good = {node for each in fast for node in (each.a, each.b)}
-        self.suspects = [node for node in range(nodes) if node not in self.good]
+        self.suspects = [node for node in nodes if node not in self.good]
         self.usual_gb_s = statistics.median(each.gb_s for each in fast) if fast else 0.0
         self._beside_good: dict[int, list[PairRate]] = defaultdict(list)
         for each in rates:

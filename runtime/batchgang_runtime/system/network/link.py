@@ -96,6 +96,14 @@ class Link:
         has_just_spoken = now() - self._silence_ended_at < _WAKING_S
         return has_just_spoken or now() - self._heard_at >= self._timeout_s / 2
 
+    def give_up(self) -> LinkLostError:
+        """Ends the connection as silence does. Returns what `receive` raises from now on."""
+        pause_s = self._why_closed().own_pause_s
+        how = f"it was silent for {self._timeout_s:g} s"
+        self._silence = self._silence or LinkLostError(how, self._heard_at, pause_s)
+        self._writer.transport.abort()
+        return self._silence
+
     def close(self) -> None:
         if self._beat:
             self._beat.cancel()

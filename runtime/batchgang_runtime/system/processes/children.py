@@ -100,6 +100,13 @@ class Children:
             self._helpers.add(process.pid)
         return Child(process.pid, pipes[0][0], pipes[1][0])
 
+    def set_helper(self, pid: int, is_helper: bool) -> None:
+        (self._helpers.add if is_helper else self._helpers.discard)(pid)
+
+    def kill_all_at(self, deadline: float) -> None:
+        """Has the guard do so unless this is called again, even if this process is frozen."""
+        self._tell_guard(f"deadline {deadline}")
+
     def reap(self) -> None:
         while True:
             try:
@@ -143,8 +150,11 @@ class Children:
     def _set_groups(self, groups: set[int]) -> None:
         if groups != self._groups:
             self._groups = groups
-            with contextlib.suppress(OSError, ValueError):  # a dead guard does not end the job
-                self._guard_input.write(" ".join(map(str, groups)).encode() + b"\n")
+            self._tell_guard(" ".join(map(str, groups)))
+
+    def _tell_guard(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # a dead guard does not end the job
+            self._guard_input.write(f"{line}\n".encode())
 
 
 def _become_subreaper() -> bool:

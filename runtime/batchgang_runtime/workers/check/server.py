@@ -1,7 +1,8 @@
 """One node's check process: it imports torch once, then forks a process for each piece of work.
 
 It reads orders on standard input and writes news on standard output, a JSON line each. It never
-opens a GPU itself, or its children could not.
+opens a GPU itself, or its children could not. So it can also wait beside the ranks for the next
+check.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from pathlib import Path
 
 from batchgang_runtime.protocol import check, wire
 from batchgang_runtime.protocol.check import (
+    BeginCheck,
     CheckProcessFailed,
     EndTrial,
     RankNews,
@@ -34,7 +36,7 @@ from batchgang_runtime.workers.check.nccl_log import read_nccl_log
 _PEER_GONE = re.compile(r"Connection (refused|reset)|No route to host|Broken pipe")
 
 
-def serve(backend: str, nodes: int, log_folder: Path) -> None:
+def serve(backend: str, nodes: int, logs: Path) -> None:
     news = os.dup(1)
     os.dup2(2, 1)  # libraries print
     gc.disable()  # collecting takes a fifth of torch's import, and finds nothing
@@ -50,10 +52,8 @@ def serve(backend: str, nodes: int, log_folder: Path) -> None:
         claim_port() as probe_port,
         socket.create_server(("", probe_port), backlog=nodes + 128) as listener,
     ):
-        log_folder.mkdir(parents=True)
-        server = _Server(backend, news, listener, log_folder)
-        server.start(partial(facts.report_facts, backend, nodes, store_port, probe_port), "facts")
-        server.run()
+        report_facts = partial(facts.report_facts, backend, nodes, store_port, probe_port)
+        _Server(backend, news, listener, logs, report_facts).run()
 
 
 def _why_torch_is_unfit(backend: str) -> str | None:
@@ -72,8 +72,16 @@ def _why_torch_is_unfit(backend: str) -> str | None:
 
 
 class _Server:
-    def __init__(self, backend: str, news: int, listener: socket.socket, log_folder: Path) -> None:
-        self._log_folder = log_folder
+    def __init__(
+        self,
+        backend: str,
+        news: int,
+        listener: socket.socket,
+        logs: Path,
+        report_facts: "partial[None]",
+    ) -> None:
+        self._all_logs = self._log_folder = logs
+        self._report_facts = report_facts
         self._trials = 0
         self._backend = backend
         self._news = news
@@ -110,6 +118,10 @@ class _Server:
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
             match wire.parse(line):
+                case BeginCheck(number):
+                    self._trials, self._log_folder = 0, self._all_logs / check.logs_name(number)
+                    self._log_folder.mkdir(parents=True)
+                    self.start(self._report_facts, "facts")
                 case TryPaths() as order:
                     self.start(partial(paths.report_unreachable, order), "paths")
                 case Trial() as order:

@@ -1,0 +1,103 @@
+"""The end of a job: its outputs are uploaded, bad hosts are retired, and its report is saved."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from batchgang_runtime.coordinator.pool import Pool
+from batchgang_runtime.coordinator.progress import Progress
+from batchgang_runtime.coordinator.recovery import Recoveries
+from batchgang_runtime.coordinator.transfers import Transfers
+from batchgang_runtime.diagnosis import swaps
+from batchgang_runtime.diagnosis.conclusion import judge_job, stacks_for_report
+from batchgang_runtime.diagnosis.recovery_notes import JobHistory
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.verdict import Outcome, Verdict
+from batchgang_runtime.protocol.files import Uploaded
+from batchgang_runtime.protocol.spares import Retire
+from batchgang_runtime.system.program import Program
+
+_REPORT_HEAD_START_S = 10.0  # one that is stuck must not use up the time until Batch's SIGKILL
+
+
+class Closing:
+    def __init__(
+        self,
+        job: NodeJob,
+        program: Program,
+        progress: Progress,
+        pool: Pool,
+        recoveries: Recoveries,
+        transfers: Transfers,
+    ) -> None:
+        self._job = job
+        self._program = program
+        self._progress = progress
+        self._pool = pool
+        self._recoveries = recoveries
+        self._transfers = transfers
+
+    def save_early(self, verdict: Verdict) -> "asyncio.Task[str | None]":
+        return self._program.reports.save_early(self._report(verdict, {}))
+
+    async def run(self, verdict: Verdict) -> Report:
+        """The report goes before the outputs too, in case the node is killed while it uploads."""
+        gang, departures = self._progress.gang, self._pool.departures
+        main_node, uploads = gang.own.node, {}
+        nodes = gang.members | {main_node}
+        self._pool.close()
+        if self._job.place:
+            await asyncio.wait([self.save_early(verdict)], timeout=_REPORT_HEAD_START_S)
+            uploads = await self._transfers.upload_outputs(gang, nodes)
+        await departures.wait_for_all()
+        # Only now, as a host that leaves takes its node's credentials along.
+        due = departures.due_to_retire(dict.fromkeys(nodes, Uploaded()) | uploads)
+        await departures.retire([node for node in due if node != main_node], Retire())
+        own = [main_node] * (main_node in due)
+        report = await self._program.reports.save_final(self._report(verdict, uploads, own))
+        # Batch retries a job whose main host goes, so any other exit code must reach it first.
+        await departures.retire(own, Retire(report.verdict.outcome is not Outcome.BAD_NODE))
+        return report
+
+    def _report(
+        self, verdict: Verdict, uploads: Mapping[int, Uploaded], retiring: Sequence[int] = ()
+    ) -> Report:
+        progress, job, history = self._progress, self._job, self._history(verdict, retiring)
+        generation, check = progress.generation, progress.check
+        gang = progress.gang.nodes if progress.is_staged else ()
+        nodes = len(gang) or job.size.wanted
+        return Report(
+            judge_job(verdict, history, uploads),
+            check.summary if check else None,
+            job.run_id,
+            job.hello.attempt,
+            nodes,
+            nodes * progress.gang.own.ranks_per_node,
+            check.bench if check else None,
+            generation.tally.restarts,
+            stacks_for_report(verdict, generation.record()),
+            dict(progress.startup_s),
+            tuple(self._program.console.warnings),
+            tuple(history.recoveries),
+            gang,
+            tuple(history.retired),
+        )
+
+    def _history(self, verdict: Verdict, retiring: Sequence[int]) -> JobHistory:
+        pool, gang, departures = self._pool, self._progress.gang, self._pool.departures
+        at_fault = swaps.nodes_to_replace(verdict, gang.events, gang.layout, gang.survivors)
+        was_futile = self._recoveries.restart_was_futile
+        return JobHistory(
+            recoveries=self._recoveries.so_far(self._progress.generation),
+            restart_was_futile=was_futile,
+            ran_out_of_spares=gang.size.is_flexible and bool(at_fault) and not was_futile,
+            wanted_nodes=gang.size.wanted,
+            left_out={node: why.summary for node, why in pool.left_out.items()},
+            unsaved={
+                node: each.problem
+                for node, each in departures.uploads.items()
+                if each.problem and node not in pool.left_out and self._job.place
+            },
+            retired=sorted([*departures.retired, *retiring]),
+            bad_hosts=departures.bad_hosts,
+        )

@@ -1,0 +1,95 @@
+"""The nodes that a job goes on without: their last uploads, and the retirement of bad hosts."""
+
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+
+from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
+from batchgang_runtime.coordinator.transfers import Transfers
+from batchgang_runtime.diagnosis import bad_hosts
+from batchgang_runtime.diagnosis.recovery_notes import retirement
+from batchgang_runtime.model.check_summary import Finding
+from batchgang_runtime.model.fleet import KEEP, read_fleet
+from batchgang_runtime.model.node_job import NodeJob
+from batchgang_runtime.model.phrases import numbered, shorten
+from batchgang_runtime.model.verdict import Verdict
+from batchgang_runtime.protocol.control import Stop
+from batchgang_runtime.protocol.files import Uploaded
+from batchgang_runtime.protocol.spares import RETIRE_S, Dismiss, Retire
+from batchgang_runtime.system.tasks import in_background, now
+
+
+class Departures:
+    """`gang` gives the gang of the moment, under whose generation's number the orders go."""
+
+    def __init__(self, job: NodeJob, transfers: Transfers, gang: Callable[[], Gang]) -> None:
+        self.verdicts: dict[int, Verdict] = {}  # by node, why it is out
+        self.uploads: dict[int, Uploaded] = {}
+        self.retired: list[int] = []
+        self.bad_hosts = read_fleet(job.environ).bad_hosts
+        self._main_node = job.hello.node
+        self._transfers = transfers
+        self._gang = gang
+        self._accused: set[int] = set()
+        self._is_in_doubt = False  # most of a gang was accused at once
+        self._answers: dict[int, str] = {}  # to Retire
+        self._farewells: list[asyncio.Task[None]] = []
+
+    def accuse(self, verdict: Verdict, findings: Sequence[Finding] = ()) -> None:
+        gang, nodes = self._gang(), bad_hosts.with_bad_hardware(verdict, findings)
+        self._accused |= nodes
+        self._is_in_doubt |= not bad_hosts.may_be_retired(nodes & gang.members, len(gang.nodes))
+
+    def dismiss(self, node: int, verdict: Verdict) -> None:
+        """The main node stays to lead. Any other saves its outputs and exits."""
+        gang = self._gang()
+        self.verdicts[node] = verdict
+        if node in gang.roster.connected:
+            gang.send(node, Stop(job_failed=False))
+        if node != self._main_node:
+            gang.roster.forget(node)
+            self._farewells.append(in_background(self._see_off(node, verdict)))
+
+    def on_retired(self, node: int, problem: str) -> None:
+        self._answers[node] = problem
+
+    async def wait_for_all(self) -> None:
+        """Batch would kill them when the main node exits."""
+        await asyncio.gather(*self._farewells)
+
+    def due_to_retire(self, uploads: dict[int, Uploaded]) -> list[int]:
+        """Of these nodes, those whose hosts should leave. One with unsaved outputs stays."""
+        roster, console = self._gang().roster, self._gang().console
+        nodes = sorted(self._accused & uploads.keys() & roster.connected)
+        if not nodes or self.bad_hosts == KEEP:
+            return []
+        if self._is_in_doubt or not bad_hosts.may_be_retired(self._accused, len(roster.members)):
+            console.say(
+                f"no host is retired for {numbered('node', nodes)}: what is wrong with most of a "
+                "gang may not be their hardware"
+            )
+            return []
+        if unsaved := [node for node in nodes if uploads[node].problem]:
+            console.warn(f"no host is retired for {numbered('node', unsaved)}: it holds outputs")
+        return [node for node in nodes if node not in unsaved]
+
+    async def retire(self, nodes: Collection[int], order: Retire) -> None:
+        gang = self._gang()
+        connected = gang.roster.connected
+        gang.roster.broadcast(order, gang.generation, nodes)
+        await gang.until(
+            lambda: all(node in self._answers or node not in connected for node in nodes),
+            now() + RETIRE_S + ANSWER_S,
+        )
+        for node in nodes:
+            if problem := self._answers.get(node, "the node did not answer"):
+                gang.console.warn(f"the host of node {node} may still be in the fleet: {problem}")
+            else:
+                self.retired.append(node)
+                gang.console.say(f"the {retirement([node], self.bad_hosts)}")
+
+    async def _see_off(self, node: int, verdict: Verdict) -> None:
+        uploads = await self._transfers.upload_outputs(self._gang(), {node})
+        self.uploads |= uploads
+        await self.retire(self.due_to_retire({node: Uploaded()} | uploads), Retire())
+        if node in self._gang().roster.connected:
+            self._gang().send(node, Dismiss(shorten(verdict.summary, 2000), verdict.cause.value))
