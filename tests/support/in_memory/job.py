@@ -78,13 +78,20 @@ class Job:
         self.loop.close()
         os.chdir(self._came_from)
 
-    def add_node(self, index, *, options=None, gpus=None, env=None, **identity):
+    def add_node(self, index, *, options=None, gpus=None, env=None, address=None, **identity):
         """With an index that is taken, or another identity, it is a duplicate or a stranger."""
-        address = f"10.0.0.{len(self._everyone) + 1}"
+        address = address or f"10.0.0.{len(self._everyone) + 1}"
         who = replace(self._identity, node=index, **identity)
         options, environ = replace(self.options, **options or {}), {**self.environ, **(env or {})}
         self._everyone.append(Node(self, address, who, options, gpus or self._gpus, environ))
         return self._everyone[-1]
+
+    def replace_node(self, index, **differences):
+        """Before it starts. It keeps its address."""
+        address = self.nodes[index].host.address
+        self.nodes[index] = self.add_node(index, address=address, **differences)
+        self.main = self.nodes[self._identity.main_node]
+        return self.nodes[index]
 
     def start(self, *indexes):
         for index in indexes or range(len(self.nodes)):
@@ -111,6 +118,15 @@ class Job:
         self.until(lambda: all(n.ranks and n.ranks.generation == generation for n in self.nodes))
         return self
 
+    def until_gang_is(self, *nodes):
+        """Until those nodes, in the order of their ranks, have all started new ranks."""
+
+        def trains(node):
+            return node.ranks and not node.ranks.is_stopping and node.ranks.layout.nodes == nodes
+
+        self.until(lambda: all(trains(self.nodes[index]) for index in nodes))
+        return self
+
     def wait(self):
         """The exit codes of the nodes that were started, once those that can have ended."""
         started = [node for node in self.nodes if node.was_started]
@@ -118,7 +134,12 @@ class Job:
         return [node.code for node in started]
 
     def node_of(self, rank):
-        return next(node for node in self.nodes if node.ranks and rank in node.ranks.numbers)
+        return self.nodes[self.layout.node_of(rank)]
+
+    @property
+    def layout(self):
+        """Of the latest ranks."""
+        return next(each.layout for each in reversed(self.started) if isinstance(each, FakeRanks))
 
     def exit(self, rank, *how, after_s=0.0, **more):
         node = self.node_of(rank)
@@ -126,7 +147,7 @@ class Job:
 
     def finish(self):
         """Every rank that still runs exits 0."""
-        for rank in range(self.main.ranks.layout.world_size):
+        for rank in range(self.layout.world_size):
             self.exit(rank, after_s=0.001)
         return self.wait()
 
@@ -187,6 +208,10 @@ class Node:
     @property
     def verdict(self):
         return render(self.report.verdict)
+
+    @property
+    def summary(self):
+        return self.report.verdict.summary if self.report else ""
 
     def start(self, after_s=0.0):
         self.was_started = True

@@ -94,9 +94,10 @@ class _Processes:
         self.node = node
         self.send = send
         self.is_gone = False
-        self.is_stopping = False
+        self.is_stopping = self.is_killed = False
 
     async def after_sigkill(self, limits):
+        self.is_killed = True
         began, sigkill_s = now(), self.node.behaviour.sigkill_s
         await _wait(lambda: began + min(sigkill_s, limits.kill_wait_s))
         self.is_gone = now() >= began + sigkill_s
@@ -203,6 +204,7 @@ class FakeRanks(_Processes):
         self.exits = {}  # by rank
         self.exited_at = None
         self.collectives = 0
+        self.is_stuck = False  # for a story to read
         self.place = "train.py:2"  # of the ranks that do not wait
         self.last_words = []  # what the node says as it stops them
         self._doings = dict.fromkeys(self.numbers, Doing(now()))
