@@ -1,9 +1,10 @@
 """Training that can lose a rank or a node at any moment, and end with the same weights.
 
-    batchgang local --nodes 2 --restarts 3 -- python examples/resume/train.py
+    batchgang local --nodes 4 --spares 2 --restarts 3 -- python examples/resume/train.py
 
-Three habits make it so: a checkpoint counts only once it has been renamed, the one before it is
-deleted only after that, and each step's data depends on nothing but the step and the rank.
+Four habits make it so: a checkpoint counts only once it has been renamed, the one before it is
+deleted only after that, each step's data depends on nothing but the step and the rank, and DDP's
+first backward pass is thrown away.
 """
 
 import argparse
@@ -75,6 +76,9 @@ def main():
     layers = [torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)]
     model = DistributedDataParallel(torch.nn.Sequential(*layers).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    # DDP regroups the gradients after one pass. With over two ranks, that changes how sums round.
+    model(batch(0, device)[0]).sum().backward()
+    optimizer.zero_grad()
     done = resume(model, optimizer)
     say(f"resumed after step {done}" if done else "starting afresh")
 
