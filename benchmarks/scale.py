@@ -78,6 +78,29 @@ async def simulate(count: int, all_fail: bool) -> Run:
         )
 
 
+async def swap(count: int) -> tuple[float, float]:
+    """The seconds from a node's death until all have the new start signal, and the idle load."""
+    with tempfile.TemporaryDirectory() as folder, Gang(Path(folder)) as gang:
+        options = [*NO_CHECK, f"--procs={PROCS}", "--spares=1"]
+        main = gang.node(0, count + 1, ["sleep", "600"], *options, prefix=USUAL_FILE_LIMIT)
+        main.wait_for("waiting for")
+        watched = psutil.Process(main.process.pid)
+        nodes = [SimulatedNode(node, count + 1, spares=1) for node in range(1, count + 1)]
+        lives = asyncio.gather(*(node.live(gang.port) for node in nodes))
+        await asyncio.wait_for(until_started(nodes[:-1]), 60)
+        await asyncio.sleep(1)
+        cpu_before = sum(watched.cpu_times()[:2])
+        await asyncio.sleep(IDLE_S)
+        idle_percent = 100 * (sum(watched.cpu_times()[:2]) - cpu_before) / IDLE_S
+        died_at = time.monotonic()
+        nodes.pop(count // 2).die()
+        await asyncio.wait_for(until_started(nodes, died_at), 60)
+        main.process.terminate()
+        await asyncio.wait_for(lives, 60)
+        main.wait()
+        return max(node.started_at for node in nodes) - died_at, idle_percent
+
+
 def real_nodes_succeed(count: int) -> bool:
     with tempfile.TemporaryDirectory() as folder, Gang(Path(folder)) as gang:
         began = time.monotonic()
@@ -99,6 +122,9 @@ def main() -> int:
         print(f"{case[0]} simulated nodes, {'every rank fails' if case[1] else 'one rank fails'}")
         for each in fields(Run):
             print(f"  {each.name:<15}{spread((getattr(run, each.name) for run in runs[case]), '')}")
+    swaps_s, loads = zip(*(asyncio.run(swap(1000)) for _ in range(arguments.rounds)), strict=True)
+    print(f"1000 simulated nodes and a spare: a swap in {spread(swaps_s, ' s')}")
+    print(f"  idle_percent   {spread(loads, '')}")
     largest = runs[1000, False] + runs[1000, True]
     growth = max(
         median(run.busy_cpu_s for run in runs[1000, all_fail])
@@ -110,8 +136,10 @@ def main() -> int:
             "join, start and verdict each under 5 s": all(
                 max(run.join_s, run.start_s, run.verdict_s) < 5 for run in largest
             ),
+            "a swap is announced in under 2 s": max(swaps_s) < 2,
             "the main node under 150 MiB": all(run.peak_mib < 150 for run in largest),
-            "and under 10% of a core while idle": all(run.idle_percent < 10 for run in largest),
+            "and under 10% of a core while idle": all(run.idle_percent < 10 for run in largest)
+            and max(loads) < 10,
             f"ten times the nodes cost at most ten times the CPU ({growth:.1f}x)": growth <= 10,
             "the verdict stays under 20 lines": all(run.verdict_lines < 20 for run in largest),
             "the real nodes all succeed": real_nodes_succeed(arguments.real_nodes),

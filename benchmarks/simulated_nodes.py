@@ -1,16 +1,20 @@
 """Children with no ranks, which speak the real protocol to a real main node from one process."""
 
 import asyncio
+import contextlib
 import time
 from dataclasses import replace
 
+from batchgang_runtime.agent.lease import Lease
 from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.protocol import control
 from batchgang_runtime.protocol.control import Exited, Hello
 from batchgang_runtime.protocol.files import CompareFiles, FilesSeen, Prepared, Stage, Staged
+from batchgang_runtime.protocol.spares import Renewal
+from batchgang_runtime.protocol.wire import Message
 from batchgang_runtime.system.network.dialer import dial
 from batchgang_runtime.system.network.interfaces import LOOPBACK
-from batchgang_runtime.system.network.link import Link
+from batchgang_runtime.system.network.link import Link, LinkLostError
 from batchgang_runtime.system.network.tcp import Network
 
 PROCS = 8
@@ -22,33 +26,53 @@ _STOPPED = Exited(0, -15, True, False, "", "Its last output:\nstep 100", False, 
 
 
 class SimulatedNode:
-    def __init__(self, node: int, nodes: int) -> None:
+    def __init__(self, node: int, nodes: int, spares: int = 0) -> None:
         timeouts = JobOptions.node_timeout, JobOptions.grace
         who = ("job-1", 1, "", node, nodes, 0)
-        self._hello = Hello(control.PROTOCOL, *who, PROCS, False, 0, "", *timeouts)
-        self._running = set(range(PROCS))
+        self._hello = Hello(control.PROTOCOL, *who, PROCS, False, 0, "", *timeouts, spares)
+        self._running: set[int] = set()
         self._link: Link
+        self._generation = 0
         self.joined_at = self.started_at = self.finished_at = 0.0
 
     async def live(self, port: int) -> None:
-        link, _ = await dial(Network(), LOOPBACK, port, self._hello, 60, lambda _: None)
-        self._link = link
+        self._link, welcome = await dial(Network(), LOOPBACK, port, self._hello, 60, lambda _: None)
         self.joined_at = time.monotonic()
-        link.send(Prepared())
-        while not self.finished_at:
-            match (await link.receive()).message:
-                case Stage():
-                    link.send(Staged())
-                case CompareFiles():
-                    link.send(FilesSeen())
-                case control.Start():
-                    self.started_at = time.monotonic()
-                case control.Stop():
-                    self._end(_STOPPED, PROCS)
-                    link.send(control.Stopped())
-                case control.Finish():
-                    self.finished_at = time.monotonic()
-        link.close()
+        lease = None
+        if welcome.needs_lease:
+            lease = Lease(self._link, welcome.node_timeout_s, lambda _: None)
+        self._send(Prepared())
+        with contextlib.suppress(LinkLostError):
+            while not self.finished_at:
+                envelope = await self._link.receive()
+                if lease and isinstance(envelope.message, Renewal):
+                    lease.on_renewal(envelope.message)
+                else:
+                    self._generation = envelope.generation
+                    self._obey(envelope.message)
+        if lease:
+            lease.close()
+        self._link.close()
+
+    def _obey(self, order: Message) -> None:
+        match order:
+            case Stage():
+                self._send(Staged())
+            case CompareFiles():
+                self._send(FilesSeen())
+            case control.Start():
+                self._running, self.started_at = set(range(PROCS)), time.monotonic()
+            case control.Stop():
+                self._end(_STOPPED, PROCS)
+                self._send(control.Stopped())
+            case control.Finish():
+                self.finished_at = time.monotonic()
+
+    def _send(self, message: Message) -> None:
+        self._link.send(message, self._generation)
+
+    def die(self) -> None:
+        self._link.close()
 
     def fail(self, ranks: int) -> None:
         self._end(_RAISED, ranks)
@@ -56,9 +80,9 @@ class SimulatedNode:
     def _end(self, how: Exited, ranks: int) -> None:
         for local_rank in sorted(self._running)[:ranks]:
             self._running.remove(local_rank)
-            self._link.send(replace(how, local_rank=local_rank))
+            self._send(replace(how, local_rank=local_rank))
 
 
-async def until_started(nodes: list[SimulatedNode]) -> None:
-    while not all(node.started_at for node in nodes):
+async def until_started(nodes: list[SimulatedNode], after: float = 0.0) -> None:
+    while not all(node.started_at > after for node in nodes):
         await asyncio.sleep(0.02)

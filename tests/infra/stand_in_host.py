@@ -8,8 +8,10 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
-_REAL = ["awk", "bash", "cat", "chmod", "cp", "grep", "mkdir", "rm", "sed", "tail", "touch", "tr"]
+_REAL = ["awk", "bash", "cat", "chmod", "cp", "grep", "install", "mkdir", "rm", "sed", "tail"]
+_REAL += ["timeout", "touch", "tr"]
 _STAND_INS = {
     "aws": '[ "$1" = ssm ] && cat "$root/description" || echo password',
     "docker": '[ "$1" != login ] || grep -qx password',
@@ -69,12 +71,20 @@ class Host:
                 results.append(self._call("bash", script))
         return results
 
-    def start_agent(self):
+    def start_agent(self, drop_in="batchgang-image.conf"):
         """Runs what systemd would before it, and what that leaves to systemd-run."""
         self.stand_in("systemd-run", 'while [[ $1 == --* ]]; do shift; done; "$@"')
-        unit = self.read("etc/systemd/system/ecs.service.d/batchgang-image.conf")
+        unit = self.read(f"etc/systemd/system/ecs.service.d/{drop_in}")
         lines = re.findall(r"(?m)^ExecStartPre=-(.*)$", unit.replace("$$", "$"))
         return [self._call(*shlex.split(line)) for line in lines]
+
+    def trigger(self, name):
+        """Starts that service if its path unit would. Returns whether it did."""
+        paths = re.findall(r"(?m)^PathExists=(.*)$", self.read(f"etc/systemd/system/{name}.path"))
+        if is_due := any(Path(each).exists() for each in paths):
+            unit = self.read(f"etc/systemd/system/{name}.service")
+            self._call("bash", *re.findall(r"(?m)^ExecStart=/bin/bash (.*)$", unit))
+        return is_due
 
     def _call(self, program, *words):
         return subprocess.run(

@@ -241,6 +241,19 @@ def test_a_fleets_options_reach_its_resources():
     assert unset == {"MinScaleDownDelayMinutes": 0}
 
 
+@pytest.mark.parametrize(
+    ("name", "setting", "at_shutdown"),
+    [("tuned", "terminate", "terminate"), ("metal", "reboot", None), ("pooled", None, None)],
+)
+def test_a_job_can_retire_its_own_host_where_the_fleet_says_so(name, setting, at_shutdown):
+    fleet = synthesize(OWN).fleet(name)
+    assert fleet.variables.get("BATCHGANG_BAD_HOSTS") == setting
+    assert fleet.host.get("InstanceInitiatedShutdownBehavior") == at_shutdown
+    mounts = [each["ContainerPath"] for each in fleet.container["MountPoints"]]
+    assert (fleet.variables.get("BATCHGANG_RETIRE_DIR") in mounts) == bool(setting)
+    assert ("batchgang-retire" in fleet.host["UserData"]["Fn::Base64"]) == bool(setting)
+
+
 def test_a_fleets_own_user_data_reaches_its_hosts(tmp_path):
     (tmp_path / "extra.sh").write_text("#!/bin/bash\necho ${HOME}\n")
     gpu = {**STARTER["fleets"]["gpu"], "user_data": str(tmp_path / "extra.sh")}

@@ -1,5 +1,6 @@
 """Runs a fleet's whole user data for real, on a stand-in host."""
 
+import asyncio
 import email
 import json
 import subprocess
@@ -13,6 +14,9 @@ from stand_in_host import DOCKER_OPTIONS, Host
 from batchgang_infra.config.load import parse_config
 from batchgang_infra.host.user_data import MAX_BYTES, user_data
 from batchgang_infra.model.fleet_plan import plan_fleets
+from batchgang_infra.names import RETIRE_PATH
+from batchgang_runtime.agent.retirement import ask_host_to_leave
+from batchgang_runtime.protocol.spares import Retire
 
 MEMLOCK = "--default-ulimit memlock=-1:-1"
 
@@ -232,3 +236,47 @@ def test_a_cloud_config_goes_in_as_one():
         "text/x-shellscript",
         "text/cloud-config",
     ]
+
+
+@pytest.mark.parametrize(("setting", "deed"), [("terminate", "poweroff"), ("reboot", "reboot")])
+@pytest.mark.parametrize("after_exit", [False, True])
+def test_a_host_leaves_when_its_node_asks(tmp_path, setting, deed, after_exit):
+    host = Host(tmp_path)
+    succeeds(host, data_for("c6i.xlarge", bad_hosts=setting))
+    host.reboot()
+    assert [each.returncode for each in host.start_agent("batchgang-retire.conf")] == [0, 0]
+    assert host.calls("systemctl")[-1] == "systemctl --no-block start batchgang-retire.path"
+    assert not host.trigger("batchgang-retire")
+
+    folder = tmp_path / RETIRE_PATH.lstrip("/")
+    host.stand_in("docker", '[ "$1" != ps ] || echo task')
+    host.stand_in(
+        "systemctl", f'[ "$1" != stop ] || [ -e {folder}/now ] || echo late >>"$root/calls"'
+    )
+    host.write("calls", "")
+
+    async def ask():
+        asking = asyncio.create_task(ask_host_to_leave(str(folder), Retire(after_exit)))
+        while not await asyncio.to_thread(host.trigger, "batchgang-retire"):
+            assert not asking.done()
+        return await asking
+
+    assert asyncio.run(ask()) == ""
+    stop = [] if after_exit else ["systemctl stop ecs"]
+    calls = host.read("calls").splitlines()[1:]
+    assert calls == [*stop, "docker wait task", "sleep 15", f"systemctl {deed}"]
+    assert "hardware bad" in host.read("dev/console")
+
+
+def test_a_host_leaves_even_if_docker_and_the_agent_are_broken(tmp_path):
+    host = Host(tmp_path)
+    succeeds(host, data_for("c6i.xlarge", bad_hosts="terminate"))
+    host.stand_in("docker", "exit 1")
+    host.stand_in("systemctl", '[ "$1" != stop ]')
+    host.write(f"{RETIRE_PATH.lstrip('/')}/now", "")
+    assert host.trigger("batchgang-retire")
+    assert host.calls("systemctl")[-1] == "systemctl poweroff"
+
+
+def test_hosts_that_are_kept_have_nothing_to_be_asked_with():
+    assert "retire" not in data_for("c6i.xlarge") + data_for("c6i.xlarge", bad_hosts="keep")

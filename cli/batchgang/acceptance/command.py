@@ -19,15 +19,23 @@ def accept(
         Path | None,
         typer.Option(metavar="FILE", help="The result. Default: acceptance-TYPE-TIME.json."),
     ] = None,
+    retire_host: Annotated[
+        bool,
+        typer.Option(
+            "--retire-host", help="Also have one host leave the fleet, as a bad one would."
+        ),
+    ] = False,
     cluster: ClusterOption = None,
     region: RegionOption = None,
 ) -> None:
-    """Test a deployed fleet with seven short jobs.
+    """Test a deployed fleet with eight short jobs.
 
-    They are the bandwidth test, a training job, a deliberate failure, a cancel, a retry, a timeout
-    and a missing image. It shows the cost and asks first, and writes a result that holds no account
-    details.
+    They are the bandwidth test, a training job, a deliberate failure, a cancel, a retry, a lost
+    node, a timeout and a missing image. It shows the cost and asks first, and writes a result that
+    holds no account details.
     """
     from batchgang.acceptance.run import run_acceptance
 
-    raise typer.Exit(run_acceptance(cluster, region, fleet, nodes, yes=yes, out=out))
+    raise typer.Exit(
+        run_acceptance(cluster, region, fleet, nodes, yes=yes, out=out, retire_host=retire_host)
+    )

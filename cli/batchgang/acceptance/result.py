@@ -32,9 +32,10 @@ def build_result(
     on_aws: bool,
     day: date,
     batchgang_version: str,
+    planned: Sequence[Step] = STEPS,
 ) -> dict[str, Any]:
     """`evidence` is by step, and lacks those that did not run to their end."""
-    steps = [_step(step, evidence.get(step.name), gang) for step in STEPS]
+    steps = [_step(step, evidence.get(step.name), gang) for step in planned]
     return {
         "version": VERSION,
         "passed": all(step["status"] == PASSED for step in steps),

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from batchgang.acceptance import workload
 from batchgang.acceptance.cost import describe_cost, user_agrees
 from batchgang.acceptance.result import build_result, judge
-from batchgang.acceptance.steps import STEPS, Evidence, Gang, Step
+from batchgang.acceptance.steps import Evidence, Gang, Step, steps_for
 from batchgang.acceptance.trial import Trial
 from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import aws_errors
@@ -47,26 +47,30 @@ def run_acceptance(
     *,
     yes: bool,
     out: Path | None,
+    retire_host: bool = False,
 ) -> int:
     """Returns the exit code."""
     if nodes < 2:
         raise ConfigError(f"--nodes is {nodes}, but a test of the network needs at least 2")
     aws, cluster = open_cluster(cluster_name, region)
     gang, terminal, now = Gang(cluster.fleet(fleet), nodes), Terminal(), datetime.now(timezone.utc)
+    steps = steps_for(gang.fleet, retire_host=retire_host)
     out = out or Path(f"acceptance-{gang.fleet.instance_type}-{now:%Y%m%d-%H%M%S}.json")
     _check_writable(out)
     evidence: dict[str, Evidence] = {}
     with tempfile.TemporaryDirectory(prefix="batchgang-") as folder:
         script = Path(shutil.copy(workload.__file__, folder))
-        plans = [plan_job(aws, cluster, _spec(step, gang, script), _SILENT) for step in STEPS]
+        plans = [plan_job(aws, cluster, _spec(step, gang, script), _SILENT) for step in steps]
         price = hourly_price(aws, gang.fleet)
-        terminal.say(describe_cost(gang, price))
+        terminal.say(describe_cost(gang, steps, price))
+        if not any(step.loses_a_node for step in steps):
+            terminal.say("No node is lost on purpose, as the fleet's image may not know --spares.")
         if not yes and not user_agrees():
             terminal.say("nothing was started")
             return 1
         try:
             with _every_stop_as_ctrl_c():
-                for step, plan in zip(STEPS, plans, strict=True):
+                for step, plan in zip(steps, plans, strict=True):
                     trial = Trial(aws, cluster, gang, step, plan)
                     found = evidence[step.name] = trial.run(_QUIET)
                     _show(terminal, step, found, gang, trial.log_command)
@@ -83,6 +87,7 @@ def run_acceptance(
                 on_aws=_is_aws(aws),
                 day=now.date(),
                 batchgang_version=version("batchgang"),
+                planned=steps,
             )
             _write(terminal, out, json.dumps(result, indent=2))
     terminal.say(usage(result["node_hours"], price))
@@ -98,9 +103,12 @@ def _spec(step: Step, gang: Gang, script: Path) -> JobSpec:
         variables |= bench_variables({"collectives": "all_reduce"}, {})
     elif not gang.fleet.gpus:  # on GPUs it stays, as NCCL may need the settings that it finds
         variables |= option_variables({"check": "off"}, {})
+    spares = gang.spares if step.loses_a_node else 0
+    if step.loses_a_node:
+        variables |= option_variables({"spares" if spares else "min_nodes": "1"}, {})
     return JobSpec(
         [] if is_bench else ["python", script.name, *step.arguments],
-        nodes=gang.nodes,
+        nodes=gang.nodes - spares,
         fleet=gang.fleet.name,
         name=f"accept-{step.name}",
         folder=None if is_bench else script.parent,

@@ -1,12 +1,14 @@
 """The jobs, and what each must show to pass. No I/O."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchgang.aws.cluster import FleetInfo
 from batchgang.watch.jobs.record import Job
 from batchgang_runtime.diagnosis.check.transport import needs_gpudirect
 from batchgang_runtime.model.check_summary import PASSED
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.fleet import KEEP
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import EXIT_BAD_NODE, Cause, Culprit, Outcome, Verdict
 
@@ -25,6 +27,11 @@ class Gang:
     nodes: int
 
     @property
+    def spares(self) -> int:
+        """Of its nodes, when one is to be lost. Of two, both train, or only the main one would."""
+        return int(self.nodes > 2)
+
+    @property
     def ranks(self) -> int:
         return self.nodes * (self.fleet.gpus or 1)
 
@@ -38,6 +45,7 @@ class RankOutput:
     last_loss: float | None = None
     weights: str | None = None
     xid_events: bool | None = None
+    boot: str | None = None  # its host's id, until that is rebooted
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class Step:
     attempts: int = 1  # a bad node is a result here, and a retry would double the cost
     timeout_s: int = JOB_TIMEOUT_S
     lacks_image: bool = False
+    loses_a_node: bool = False
 
 
 def _bandwidth(evidence: Evidence, gang: Gang) -> Claims:
@@ -146,6 +155,32 @@ def _retry(evidence: Evidence, gang: Gang) -> Claims:
     }
 
 
+def _lost_node(evidence: Evidence, gang: Gang) -> Claims:
+    recoveries = evidence.reported.recoveries if evidence.reported else ()
+    changes = [(len(each.left), len(each.came), each.nodes) for each in recoveries]
+    went_on = replace(gang, nodes=gang.nodes - 1)
+    deed = "the spare took over" if gang.spares else "the other node went on alone"
+    return {
+        "the job succeeded": evidence.ended(Outcome.SUCCEEDED, "SUCCEEDED"),
+        "Batch kept its first attempt running": len(evidence.job.attempts) == 1,
+        deed: changes == [(1, gang.spares, went_on.nodes)],
+        "every rank of the new gang trained": evidence.every_rank_left("trained", went_on),
+    }
+
+
+def _bad_host(evidence: Evidence, gang: Gang) -> Claims:
+    first, boots = evidence.first_report, [each.boot for each in evidence.outputs.values()]
+    said = first.verdict.summary if first else ""
+    return {
+        "the host agreed to leave": bool(first and first.retired == (gang.nodes - 1,)),
+        "the job succeeded in attempt 2": evidence.ended(Outcome.SUCCEEDED, "SUCCEEDED")
+        and evidence.every_rank_left("retried", gang),
+        "no node of attempt 2 was on that host as it had been": "boot " in said
+        and bool(boots)
+        and all(boot and boot not in said for boot in boots),
+    }
+
+
 def _timeout(evidence: Evidence, gang: Gang) -> Claims:
     verdict = evidence.verdict
     return {
@@ -189,6 +224,7 @@ STEPS = (
     Step("failure", _failure, ("fail", str(FAILURE_CODE))),
     Step("cancel", _cancel, ("wait",), {"check": "off", "upload_interval": "3"}, cancels=True),
     Step("retry", _retry, ("retry",), {"check": "off"}, reads_log=True, attempts=2),
+    Step("lost-node", _lost_node, ("lose_node",), loses_a_node=True),
     Step("timeout", _timeout, ("wait",), {"check": "off"}, timeout_s=_SHORTEST_TIMEOUT_S),
     Step(
         "no-image",
@@ -199,3 +235,15 @@ STEPS = (
         lacks_image=True,
     ),
 )
+BAD_HOST = Step("bad-host", _bad_host, ("bad_host",), {"check": "off"}, attempts=2)
+
+
+def steps_for(fleet: FleetInfo, *, retire_host: bool) -> list[Step]:
+    """An image that may not know spares is not asked to lose a node. Raises ConfigError."""
+    steps = [each for each in STEPS if not each.loses_a_node or "spares" in fleet.features]
+    if retire_host and fleet.bad_hosts == KEEP:
+        raise ConfigError(
+            f"fleet {fleet.name} keeps its bad hosts, so --retire-host has nothing to test",
+            'Set bad_hosts = "terminate" or "reboot" for it, and run `cdk deploy --all`.',
+        )
+    return steps + [BAD_HOST] * retire_host

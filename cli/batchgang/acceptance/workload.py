@@ -1,4 +1,4 @@
-"""What the ranks of the acceptance test run. Usage: workload.py train | fail CODE | wait | retry
+"""What the ranks of the acceptance test run. Usage: workload.py FUNCTION [ARGUMENT]
 
 It is uploaded alone, so it imports nothing of batchgang. Each rank leaves rank-N.json.
 """
@@ -69,9 +69,32 @@ def retry() -> None:
     """Until attempt 2, the last rank stops its own node, as a host that shuts down would."""
     if os.environ["AWS_BATCH_JOB_ATTEMPT"] == "2":
         return _save(state="retried")
-    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+    if _is_last():
         os.kill(os.getppid(), signal.SIGTERM)
     return wait()
+
+
+def lose_node() -> None:
+    """At the first start, the last rank kills its node, which gets no word out."""
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+        return train()
+    if _is_last():
+        os.kill(os.getppid(), signal.SIGKILL)
+    return signal.pause()
+
+
+def bad_host() -> None:
+    """Until attempt 2, the last rank fails as it would on a broken GPU."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    if os.environ["AWS_BATCH_JOB_ATTEMPT"] == "2":
+        return _save(state="retried", boot=boot)
+    if _is_last():
+        raise RuntimeError(f"uncorrectable ECC error, made up by the acceptance test (boot {boot})")
+    return signal.pause()
+
+
+def _is_last() -> bool:
+    return int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 
 
 def _join() -> str:

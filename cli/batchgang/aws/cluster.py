@@ -22,6 +22,7 @@ from batchgang_infra.names import (
     Names,
 )
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.fleet import KEEP
 
 _PARAMETERS_PER_CALL = 10
 
@@ -53,6 +54,7 @@ class FleetInfo:
     has_nvme: bool = False
     environment_kind: str | None = None
     hosts: str | None = None  # a fingerprint of their settings
+    bad_hosts: str = KEEP
 
 
 @dataclass(frozen=True)

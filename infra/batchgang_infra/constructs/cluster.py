@@ -164,6 +164,7 @@ class Cluster(Construct):
                 "has_nvme": bool(plan.machine.nvme_gb),
                 "environment_kind": plan.environment_kind,
                 "hosts": fleet.hosts_fingerprint,
+                "bad_hosts": plan.config.bad_hosts,
                 "features": self._features(config, fleet),
             }
             self._publish(fleet, f"fleets/{name}", facts)

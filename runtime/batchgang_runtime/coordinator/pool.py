@@ -111,6 +111,7 @@ class Pool:
     def choose_the_best(self) -> None:
         """Leaves in the gang as many as train. The rest stand by."""
         gang = self._gang()
+        gang.set_nodes(sorted(gang.nodes, key=lambda node: (node != gang.own.node, node)))
         in_order = swaps.best_first(gang.nodes, self.spares.findings)
         if rest := in_order[self._size.wanted :]:
             gang.leave_out(set(rest))

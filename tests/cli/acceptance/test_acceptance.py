@@ -12,11 +12,12 @@ import pytest
 
 from batchgang.acceptance import trial
 from batchgang.acceptance.result import build_result, judge
-from batchgang.acceptance.steps import STEPS, Evidence, Gang, RankOutput
+from batchgang.acceptance.steps import BAD_HOST, STEPS, Evidence, Gang, RankOutput, steps_for
 from batchgang.aws.cluster import FleetInfo
 from batchgang.watch.jobs.record import NodeRun
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary, Finding, NodeName
+from batchgang_runtime.model.lineup import Recovery
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Cause, Culprit, Outcome, Verdict
 from batchgang_runtime.protocol.check import Row
@@ -40,16 +41,16 @@ def statuses(aws):
 @pytest.mark.timeout(900)
 def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
     aws.plan(time_scale=0.1)  # the timeout step then waits 6 s
-    done = batchgang(*ACCEPT, "--yes")
+    done = batchgang(*ACCEPT, "--yes", "--retire-host")
     assert done.returncode == 0 and done.stdout.endswith("PASSED\n"), done.stdout + done.stderr
-    assert statuses(aws) == ["passed"] * 7
+    assert statuses(aws) == ["passed"] * 9
     text = (aws.folder / "result.json").read_text()
     result = json.loads(text)
     assert not result["on_aws"] and result["steps"][0]["check"]["network_gb_s"] > 0
     jobs = [aws.describe(job) for job in aws.jobs()]
     limits = [(*job["timeout"].values(), job["retryStrategy"]["attempts"]) for job in jobs]
-    assert limits == [*[(1800, 1)] * 4, (1800, 2), (60, 1), (60, 2)]
-    timed_out, no_image = (step["observed"] for step in result["steps"][-2:])
+    assert limits == [*[(1800, 1)] * 4, (1800, 2), (1800, 1), (60, 1), (60, 2), (1800, 2)]
+    timed_out, no_image = (step["observed"] for step in result["steps"][-3:-1])
     assert timed_out["called_terminated"] is no_image["retried"] is True
     caller, cluster = aws.client("sts").get_caller_identity(), aws.cluster
     private = [caller["Account"], jobs[0]["tags"]["batchgang:user"], "arn:", '"cpu"']
@@ -61,9 +62,10 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ((), r"\$0.34 per hour.*at most \$2.82 .*Pass --yes"),
+        ((), r"\$0.34 per hour.*at most \$3.19 .*Pass --yes"),
         (("--yes", "--nodes", 1), "at least 2"),
         (("--yes", "--nodes", 5), "allows 4"),
+        (("--yes", "--fleet", "large", "--retire-host"), "keeps its bad hosts"),
         (("--yes", "--out", "no/such.json"), "cannot write no/such.json"),
     ],
 )
@@ -83,9 +85,9 @@ def test_a_terminal_is_asked_and_exit_0_alone_is_no_pass(aws, batchgang, monkeyp
         keys.write(f"{typed}\n".encode())
         monkeypatch.setattr(sys, "stdin", stdin)
         done = batchgang(*ACCEPT)
-    assert "at most 16.6 node-hours" in done.stderr and "$" not in done.stderr
+    assert "at most 18.8 node-hours" in done.stderr and "$" not in done.stderr
     assert (done.returncode, len(aws.jobs())) == (1, jobs)
-    assert not jobs or statuses(aws) == ["failed", *["not run"] * 6]
+    assert not jobs or statuses(aws) == ["failed", *["not run"] * 7]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -95,7 +97,7 @@ def test_a_stop_cancels_the_job(aws, number):
     run.wait_for("bandwidth: RUNNING")
     run.signal(number)
     assert run.wait() == 130, run.output
-    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 7
+    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 8
 
 
 def test_a_job_whose_id_was_never_heard_is_cancelled_too(aws, batchgang, monkeypatch):
@@ -180,6 +182,21 @@ def retried():
     )
 
 
+def went_on():
+    shrunk = Recovery("shrink", "node_lost", HIDDEN, (1,), (), 1, 9.0)
+    found = replace(
+        evidence(Outcome.SUCCEEDED, 0, TRAINED), outputs=dict.fromkeys(range(8), TRAINED)
+    )
+    return altered(found, "reported.recoveries", (shrunk,))
+
+
+def on_other_hosts():
+    first = Report(Verdict(Outcome.BAD_NODE, 75, "ECC error (boot 1f-2e)"), retired=(1,))
+    return replace(
+        evidence(Outcome.SUCCEEDED, 0, RankOutput("retried", boot="3d")), first_report=first
+    )
+
+
 def caused_by(cause):
     return altered(evidence(Outcome.FAILED, 1, TRAINED), "verdict.cause", cause)
 
@@ -190,6 +207,8 @@ GOOD = {
     "failure": evidence(Outcome.FAILED, 7, RankOutput("started"), Culprit(1, 15)),
     "cancel": evidence(Outcome.STOPPED, 143, RankOutput("saved"), cancelled=True),
     "retry": retried(),
+    "lost-node": went_on(),
+    "bad-host": on_other_hosts(),
     "timeout": caused_by(Cause.TIME_LIMIT),
     "no-image": caused_by(Cause.IMAGE_UNUSABLE),
 }
@@ -230,13 +249,23 @@ def but_rank_9(step, output):
         ("retry", "first_report", None, "own report"),
         ("retry", "outputs", but_rank_9("retry", RankOutput("saved")), "attempt 2"),
         ("retry", "logged_runs", frozenset({(1, 0), (2, 0), (2, 1)}), "both attempts"),
+        ("lost-node", "reported.recoveries", (), "went on alone"),
+        ("lost-node", "job.attempts", (NodeRun(0, 1, 1, 2, 75),) * 2, "first attempt"),
+        ("lost-node", "outputs", {0: TRAINED}, "new gang"),
+        ("bad-host", "first_report.retired", (), "agreed"),
+        (
+            "bad-host",
+            "outputs",
+            but_rank_9("bad-host", RankOutput("retried", boot="1f-2e")),
+            "host",
+        ),
         ("timeout", "verdict.cause", Cause.CANCELLED, "timed out"),
         ("timeout", "job.runs", (NodeRun(1, 1, 1),), "every node stopped"),
         ("no-image", "verdict.cause", Cause.UNKNOWN, "pulled"),
     ],
 )
 def test_each_fault_breaks_its_own_claim(step, path, value, claim):
-    [found] = [each for each in STEPS if each.name == step]
+    [found] = [each for each in (*STEPS, BAD_HOST) if each.name == step]
     claims = judge(found, altered(GOOD[step], path, value), GANG)
     [broken] = [text for text, held in claims.items() if not held]
     assert claim in broken
@@ -254,3 +283,8 @@ def test_no_text_of_the_account_or_of_a_job_reaches_the_result():
     odd = altered(odd, "reported.bench.rows", (replace(ROW, scope=HIDDEN, busbw_gb_s=HIDDEN),))
     odd = altered(odd, "outputs", {0: RankOutput("trained", HIDDEN, float("nan"))})
     assert HIDDEN not in json.dumps(result_of({**GOOD, "training": odd}), allow_nan=False)
+
+
+@pytest.mark.parametrize(("features", "steps"), [((), 7), ("unknown", 7), (["spares"], 8)])
+def test_only_an_image_that_knows_spares_is_asked_to_lose_a_node(features, steps):
+    assert len(steps_for(replace(GANG.fleet, features=features), retire_host=False)) == steps

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+import time
 import uuid
 import venv
 from pathlib import Path
@@ -113,7 +114,7 @@ class Hosts:
 
     def start(self, node, variables, stream):
         root = self._folder / str(node)
-        for name in ("work", "home", "tmp", "scratch"):
+        for name in ("work", "home", "tmp", "scratch", "retire"):
             (root / name).mkdir(parents=True)
         # ECS serves this over HTTP, at an address that only its hosts have.
         metadata = root / "metadata.json"
@@ -128,16 +129,21 @@ class Hosts:
             unplug = functools.partial(self._network.unplug, host)
             enter = self._network.add_host(host, name_resolves_to=address)
             self._serve_in(enter)
+            (root / "boot_id").write_text(f"{uuid.uuid4()}\n")
+            own_boot = ["mount", "--bind", root / "boot_id", "/proc/sys/kernel/random/boot_id"]
+            subprocess.run([*enter, *own_boot], check=True, timeout=60)
             prefix = [*enter, *_DIE_WITH_SERVER, "env", "-C", root / "work"]
         command = [*prefix, *self._job.submission.container["command"]]
         container = Container(command, environ, root / "work", stream, address, unplug)
         self._stack.callback(container.kill)
+        threading.Thread(target=_agree_to_retire, args=[root, container], daemon=True).start()
         return container
 
     def _environment(self, root):
         job, tenant = self._job, self._job.tenant
         given = _given_variables(job)
         mounts = {"BATCHGANG_SCRATCH_DIR": root / "scratch", "BATCHGANG_SHARED_DIR": tenant.shared}
+        mounts["BATCHGANG_RETIRE_DIR"] = root / "retire"
         programs = [_own_python(root / "python"), _BIN, os.environ["PATH"]]
         return {
             "PATH": os.pathsep.join(map(str, programs)),
@@ -161,6 +167,14 @@ class Hosts:
             subprocess.run(argv, stdin=theirs, check=True, timeout=60)
             _, (descriptor,), *_ = socket.recv_fds(ours, 1, 1)
         self._stack.enter_context(server.serving(socket.socket(fileno=descriptor)))
+
+
+def _agree_to_retire(root, container):
+    """No host is used twice, so there is nothing else to do."""
+    while container.exit_code is None and root.exists():
+        for request in root.glob("retire/*"):
+            request.unlink()
+        time.sleep(0.2)
 
 
 def _own_python(folder):
