@@ -186,8 +186,8 @@ class Roster:
     def _note_fence(self, node: int, *, silent: bool) -> None:
         if self._grants_leases and node not in self._forgotten:
             timeout_s = self._own.node_timeout_s
-            # If its connection has closed, it is dead or finds that out when it next asks.
-            ends_at = now() + renewal_interval_s(timeout_s)
+            # It has closed its end, or finds out about a reset when it next asks for its lease.
+            ends_at = now() + renewal_interval_s(timeout_s) * self.members[node].link.was_reset
             if silent:
                 ends_at = self._renewed_at[node] + lease_s(timeout_s)
             self.fenced_at = max(self.fenced_at, ends_at + KILL_MARGIN_S)

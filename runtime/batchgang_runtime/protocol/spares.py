@@ -9,7 +9,7 @@ KILL_MARGIN_S = 0.5  # from the end of a node's lease until its ranks are dead
 
 
 def renewal_interval_s(node_timeout_s: float) -> float:
-    return min(node_timeout_s / 10, 1.0)
+    return min(node_timeout_s / 10, 2.0)
 
 
 def lease_s(node_timeout_s: float) -> float:

@@ -7,6 +7,7 @@ other such dataclasses, and `tuple[X, ...]`, `dict[str, X]` or `X | None` of tho
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import cache
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -65,39 +66,59 @@ def open_envelope(body: bytes) -> Envelope:
     name = data.get("type") if isinstance(data, dict) else None
     if not isinstance(name, str) or name not in _KINDS:
         raise ProtocolError("not a known message")
-    generation = _read(int, data.get("generation", 0), "generation")
+    generation = _reader(int, "generation")(data.get("generation", 0))
     return Envelope(generation, read_record(_KINDS[name], data))
 
 
 def read_record(kind: type[T], data: Any) -> T:
     """Builds a dataclass from parsed JSON. A field with a default may be absent."""
-    record: T = _read(kind, data, kind.__name__)
+    any_kind: Any = kind
+    record: T = _reader(any_kind, kind.__name__)(data)
     return record
 
 
-def _read(kind: Any, value: Any, where: str) -> Any:
+@cache  # a main node reads thousands of messages at a stroke
+def _reader(kind: Any, where: str) -> Callable[[Any], Any]:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None else _read(arguments[0], value, where)
-    if origin is tuple and type(value) is list:
-        return tuple(_read(arguments[0], each, where) for each in value)
-    if origin is dict and type(value) is dict:
-        return {key: _read(arguments[1], each, where) for key, each in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind) and type(value) is dict:
-        given = [each for each in fields(kind) if each.name in value]
-        values = {f.name: _read(f.type, value[f.name], f"{where}.{f.name}") for f in given}
+        read_one = _reader(arguments[0], where)
+        return lambda value: None if value is None else read_one(value)
+    if origin is tuple:
+        read_item, whole = _reader(arguments[0], where), _reader(list, where)
+        return lambda value: tuple(map(read_item, whole(value)))
+    if origin is dict:
+        read_item, whole = _reader(arguments[1], where), _reader(dict, where)
+        return lambda value: {key: read_item(each) for key, each in whole(value).items()}
+    if isinstance(kind, type) and is_dataclass(kind):
+        return _record_reader(kind, where)
+    return _plain_reader(kind, where)
+
+
+def _record_reader(kind: Any, where: str) -> Callable[[Any], Any]:
+    whole = _reader(dict, where)
+    kinds: dict[str, Any] = {each.name: each.type for each in fields(kind)}
+    readers = {name: _reader(its, f"{where}.{name}") for name, its in kinds.items()}
+
+    def read(value: Any) -> Any:
+        values = {key: readers[key](each) for key, each in whole(value).items() if key in readers}
         try:
             return kind(**values)
         except TypeError:
             raise ProtocolError(f"{where} lacks a field") from None
-    if _is_valid(value, kind):
-        return value
-    raise ProtocolError(f"bad {where}")
+
+    return read
 
 
-def _is_valid(value: Any, kind: object) -> bool:
-    if kind is float and type(value) in (int, float):
-        return bool(0 <= value < 2**53)
-    if kind is int and type(value) is int:
-        return abs(value) < 2**53
-    return type(value) is kind
+def _plain_reader(kind: object, where: str) -> Callable[[Any], Any]:
+    def read(value: Any) -> Any:
+        if kind is int:
+            is_valid = type(value) is int and abs(value) < 2**53
+        elif kind is float:
+            is_valid = type(value) in (int, float) and 0 <= value < 2**53
+        else:
+            is_valid = type(value) is kind
+        if is_valid:
+            return value
+        raise ProtocolError(f"bad {where}")
+
+    return read

@@ -50,7 +50,7 @@ def test_a_spare_takes_the_ranks_of_a_bad_node_and_the_others_keep_theirs(in_mem
     assert changes(job) == [("swap", (2,), (4,))] and job.report.restarts == 0
     assert job.report.verdict.summary.endswith("exited 0, after 1 swap")
     [recovery], [told] = job.report.recoveries, notes(job, "recovered")
-    assert 27 < recovery.seconds < 32 if blow in ("cut_off", "freeze") else 0 < recovery.seconds < 3
+    assert 27 < recovery.seconds < 34 if blow in ("cut_off", "freeze") else 0 < recovery.seconds < 3
     assert told.startswith(f"Node 4 took over from node 2, at a cost of {recovery.seconds} s: ")
 
 

@@ -37,6 +37,7 @@ class Link:
             0.0,
         )  # when this process last woke from a long one, and its length
         self._silence: LinkLostError | None = None
+        self.was_reset = False  # which a firewall can do without the other end's knowing
         # None on the main node's link to itself, which is no TCP connection.
         self.local_address = _host(writer.get_extra_info("sockname"))
         self.peer_address = _host(writer.get_extra_info("peername"))
@@ -65,7 +66,8 @@ class Link:
         except ProtocolError as error:
             self.close()
             raise LinkLostError(f"it sent a bad message ({error})") from None
-        except (asyncio.IncompleteReadError, OSError):
+        except (asyncio.IncompleteReadError, OSError) as error:
+            self.was_reset = isinstance(error, OSError)
             self.close()
             raise self._silence or self._why_closed() from None
 
