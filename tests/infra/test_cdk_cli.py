@@ -28,6 +28,7 @@ zone = "us-east-1a"
 [fleets.cpu]
 instance_type = "c6i.xlarge"
 max_nodes = 4
+bad_hosts = "terminate"
 """
 
 

@@ -251,7 +251,7 @@ def test_the_description_tells_the_command_all_it_needs():
         "image": gpu.container["Image"],
         "instance_type": "g5.12xlarge",
         "max_nodes": 2,
-        "bad_hosts": "keep",
+        "bad_hosts": "terminate",
         "vcpus": 48,
         "gpus": 4,
         "efas": 1,
