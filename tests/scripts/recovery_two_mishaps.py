@@ -30,5 +30,8 @@ def write_or_fail(*arguments):
 
 
 FileSystemWriter.write_data = write_or_fail
-Path(f"rank-{rank}.txt").write_text(f"start {start}")
+Path("results").mkdir(exist_ok=True)
+Path(f"results/rank-{rank}.txt").write_text(f"start {start}")
+if (start, rank) == (1, 0):
+    Path("results/best.txt").write_text(f"start {start}")
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -170,7 +170,7 @@ class Agent:
             case Start(master_address=address):
                 self._begin(State.TRAINING)
                 own_address = own_address or address
-                self._machine.files.note_ranks_start()
+                self._machine.files.note_ranks_start(order)
                 self._ranks = self._machine.start_ranks(order, self._generation, own_address, send)
             case Survey() if self._ranks:
                 self._ranks.survey(order)

@@ -26,6 +26,7 @@ from batchgang_runtime.model.variables import (
     SHARED_DIR,
     SHARED_PATH,
 )
+from batchgang_runtime.protocol.control import Start
 from batchgang_runtime.protocol.files import (
     CHOSEN,
     COMPARE_S,
@@ -97,9 +98,10 @@ class NodeFiles:
         self._staged_at = time.time()
         return problem
 
-    def note_ranks_start(self) -> None:
+    def note_ranks_start(self, order: Start) -> None:
         if self._outputs:
-            self._outputs.is_a_spare = False
+            has_rank_0 = order.nodes[0] == self.job.hello.node
+            self._outputs.note_ranks_start(are_the_first=has_rank_0 and not order.restart_count)
 
     async def compare(self, paths: Sequence[str]) -> FilesSeen:
         look = partial(look_at_files, self._working_folder, paths, self._staged_at)

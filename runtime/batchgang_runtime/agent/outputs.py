@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,7 +39,8 @@ class Outputs:
     def __init__(
         self, job: NodeJob, working_folder: Path, workspace: Path, program: Program
     ) -> None:
-        self.is_a_spare = job.size.is_flexible  # until its ranks start
+        self._is_a_spare = job.size.is_flexible  # until its ranks start
+        self._fetched_at_s = time.time() if job.size.is_flexible else 0.0
         self._job = job
         self._folder = working_folder
         self._workspace = workspace  # a job may empty or fill the temporary folder
@@ -46,6 +48,15 @@ class Outputs:
         self._ranks_have_started = False
         self._link_is_replaced = False
         self._warned_of: set[str] = set()
+
+    def note_ranks_start(self, *, are_the_first: bool) -> None:
+        """Only the first node of rank 0 sends the outputs that came with the code as they are.
+
+        Another's stale copy could take the name of what a node that was replaced has written.
+        """
+        self._is_a_spare = False
+        if are_the_first:
+            self._fetched_at_s = 0.0
 
     async def take_baseline(self) -> None:
         """From now on, whatever changes in the working folder is the job's own doing."""
@@ -85,7 +96,7 @@ class Outputs:
     def _plan(self, *, at_the_end: bool, with_working_folder: bool = False) -> OutputPlan:
         job, options, folder = self._job, self._job.options, self._folder
         named = [Source(os.path.normpath(folder / each), _name_of(each)) for each in options.output]
-        if self.is_a_spare:  # what it has under those names came with the code, and is stale
+        if self._is_a_spare:
             named = []
         skipped = [str(self._workspace)]
         if options.checkpoints:
@@ -105,7 +116,8 @@ class Outputs:
                 tuple(os.path.normpath(folder / each) for each in caches),
             )
         sources = (Source(job.environ[OUTPUT_DIR], ""), *named)
-        return OutputPlan(sources, working_folder, tuple(skipped))
+        code = str(self._workspace / "code")
+        return OutputPlan(sources, working_folder, tuple(skipped), code, self._fetched_at_s)
 
     def _uploads_checkpoints(self) -> bool:
         """Of a folder that all nodes share, one copy is enough."""
@@ -114,7 +126,7 @@ class Outputs:
         is_shared = bool(shared and Path(environ[CHECKPOINT_DIR]).is_relative_to(shared))
         if is_shared and not self._link_is_replaced:
             return hello.node == hello.main_node
-        return not self.is_a_spare
+        return not self._is_a_spare
 
     async def _look_at_checkpoint_link(self) -> None:
         """`rm -rf DIR; mkdir DIR` leaves a plain folder, of which this node has the only copy."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from batchgang_runtime.coordinator.pool import Pool
 from batchgang_runtime.coordinator.progress import Progress
@@ -50,6 +51,7 @@ class Closing:
             await asyncio.wait([self.save_early(verdict)], timeout=_REPORT_HEAD_START_S)
             uploads = await self._transfers.upload_outputs(gang, nodes)
         await departures.wait_for_all()
+        await departures.await_witnesses()
         # Only now, as a host that leaves takes its node's credentials along.
         due = departures.due_to_retire(dict.fromkeys(nodes, Uploaded()) | uploads)
         await departures.retire([node for node in due if node != main_node], Retire())
@@ -67,7 +69,7 @@ class Closing:
         gang = progress.gang.nodes if progress.is_staged else ()
         nodes = len(gang) or job.size.wanted
         return Report(
-            judge_job(verdict, history, uploads),
+            judge_job(verdict, history, {**self._uploads_of_leavers(), **uploads}),
             check.summary if check else None,
             job.run_id,
             job.hello.attempt,
@@ -83,6 +85,11 @@ class Closing:
             tuple(history.retired),
         )
 
+    def _uploads_of_leavers(self) -> dict[int, Uploaded]:
+        """What they left behind. That an upload failed does not fail the job, and is told apart."""
+        uploads = self._pool.departures.uploads.items()
+        return {node: replace(each, problem=None) for node, each in uploads if each.left_behind}
+
     def _history(self, verdict: Verdict, retiring: Sequence[int]) -> JobHistory:
         pool, gang, departures = self._pool, self._progress.gang, self._pool.departures
         at_fault = swaps.nodes_to_replace(verdict, gang.events, gang.layout, gang.survivors)
@@ -91,6 +98,7 @@ class Closing:
             recoveries=self._recoveries.so_far(self._progress.generation),
             restart_was_futile=was_futile,
             ran_out_of_spares=gang.size.is_flexible and bool(at_fault) and not was_futile,
+            was_cut_short=self._recoveries.was_cut_short(self._progress.generation, verdict),
             wanted_nodes=gang.size.wanted,
             left_out={node: why.summary for node, why in pool.left_out.items()},
             unsaved={

@@ -120,7 +120,7 @@ class Coordinator:
         while True:
             generation = progress.generation
             verdict = await self._run_once(generation)
-            self._pool.departures.accuse(verdict, progress.findings)
+            self._pool.departures.accuse(verdict, progress.findings, generation.with_gpu_faults())
             start = await self._recoveries.decide(generation) if self._can_recover else None
             if start is None:
                 return judge_generation(generation.record())
@@ -150,6 +150,8 @@ class Coordinator:
         if result := await progress.generation.check(progress.check):
             progress.check = result
             self._pool.spares.note_findings(result.summary.findings)
+            if not gang.troubled:
+                self._roster.proved_sound |= gang.members
         if not gang.troubled and not job.bench:
             self._enter(State.STOPPING)
             await progress.generation.end_check()

@@ -1,7 +1,8 @@
 """The nodes that a job goes on without: their last uploads, and the retirement of bad hosts."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence, Set
 
 from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
 from batchgang_runtime.coordinator.transfers import Transfers
@@ -16,6 +17,8 @@ from batchgang_runtime.protocol.control import Stop
 from batchgang_runtime.protocol.files import Uploaded
 from batchgang_runtime.protocol.spares import RETIRE_S, Dismiss, Retire
 from batchgang_runtime.system.tasks import in_background, now
+
+_WITNESS_S = 180.0
 
 
 class Departures:
@@ -34,8 +37,13 @@ class Departures:
         self._answers: dict[int, str] = {}  # to Retire
         self._farewells: list[asyncio.Task[None]] = []
 
-    def accuse(self, verdict: Verdict, findings: Sequence[Finding] = ()) -> None:
-        gang, nodes = self._gang(), bad_hosts.with_bad_hardware(verdict, findings)
+    def accuse(
+        self,
+        verdict: Verdict,
+        findings: Sequence[Finding] = (),
+        with_gpu_faults: Set[int] = frozenset(),
+    ) -> None:
+        gang, nodes = self._gang(), bad_hosts.with_bad_hardware(verdict, findings, with_gpu_faults)
         self._accused |= nodes
         self._is_in_doubt |= not bad_hosts.may_be_retired(nodes & gang.members, len(gang.nodes))
 
@@ -56,6 +64,19 @@ class Departures:
         """Batch would kill them when the main node exits."""
         await asyncio.gather(*self._farewells)
 
+    async def await_witnesses(self) -> None:
+        """A main node that finds its own GPUs unusable does so before any sound node has joined."""
+        gang, roster = self._gang(), self._gang().roster
+
+        def is_settled() -> bool:
+            is_proved = bad_hosts.may_be_retired(self._accused, len(roster.members))
+            is_in_vain = not bad_hosts.may_be_retired(self._accused, gang.size.total)
+            return is_proved or is_in_vain or gang.is_doomed
+
+        if self.bad_hosts != KEEP and not is_settled():
+            gang.console.say("waiting for a sound node, to tell a bad host from a bad image")
+            await gang.until(is_settled, now() + _WITNESS_S)
+
     def due_to_retire(self, uploads: dict[int, Uploaded]) -> list[int]:
         """Of these nodes, those whose hosts should leave. One with unsaved outputs stays."""
         roster, console = self._gang().roster, self._gang().console
@@ -64,8 +85,8 @@ class Departures:
             return []
         if self._is_in_doubt or not bad_hosts.may_be_retired(self._accused, len(roster.members)):
             console.say(
-                f"no host is retired for {numbered('node', nodes)}: what is wrong with most of a "
-                "gang may not be their hardware"
+                f"no host is retired for {numbered('node', nodes)}: too few nodes have shown "
+                "themselves sound, so it may not be the hardware"
             )
             return []
         if unsaved := [node for node in nodes if uploads[node].problem]:
@@ -90,6 +111,8 @@ class Departures:
     async def _see_off(self, node: int, verdict: Verdict) -> None:
         uploads = await self._transfers.upload_outputs(self._gang(), {node})
         self.uploads |= uploads
+        roster = self._gang().roster  # until all have joined, more may turn out to be as bad
+        await roster.changes.until(lambda: roster.is_formed or self._gang().troubled, math.inf)
         await self.retire(self.due_to_retire({node: Uploaded()} | uploads), Retire())
         if node in self._gang().roster.connected:
             self._gang().send(node, Dismiss(shorten(verdict.summary, 2000), verdict.cause.value))

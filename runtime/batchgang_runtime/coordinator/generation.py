@@ -14,7 +14,14 @@ from batchgang_runtime.coordinator.gang import ANSWER_S, Gang
 from batchgang_runtime.coordinator.group_watch import GroupWatch
 from batchgang_runtime.coordinator.hang_watch import HangWatch
 from batchgang_runtime.coordinator.training_watch import TrainingWatch
-from batchgang_runtime.diagnosis import blame, conclusion, last_collectives, swaps, verdicts
+from batchgang_runtime.diagnosis import (
+    blame,
+    conclusion,
+    hardware,
+    last_collectives,
+    swaps,
+    verdicts,
+)
 from batchgang_runtime.diagnosis.conclusion import GenerationRecord, judge_generation
 from batchgang_runtime.diagnosis.events import RankExit
 from batchgang_runtime.diagnosis.hangs.survey import SurveyResult
@@ -203,6 +210,9 @@ class Generation:
         gang = self.gang
         nodes = swaps.nodes_to_replace(verdict, gang.events, gang.layout, gang.survivors)
         return nodes if gang.can_do_without(nodes) else set()
+
+    def with_gpu_faults(self) -> set[int]:
+        return hardware.with_proved_faults(self.gang.events, self._last_survey, self._training.gpus)
 
     def trouble_began_at(self) -> float:
         gang, stall = self.gang, self._hangs.stall

@@ -20,6 +20,10 @@ _USE_OUR_GROUP = (
     "own workers needs --per-node, and one group for all nodes' workers."
 )
 _ON_PURPOSE = "If the groups are separate on purpose, pass --no-framework-defaults."
+_WITH_SPARES = (
+    "With --spares or --min-nodes, Batch's variables do not describe the gang: in a shell script, "
+    "use $GROUP_WORLD_SIZE, $NODE_RANK and $MASTER_ADDR."
+)
 
 
 class GroupWatch:
@@ -59,6 +63,8 @@ class GroupWatch:
             self._has_refused = True
             # Every node runs the same command, so the one that spoke first is no culprit.
             summary, advice, evidence = refusal.summary, refusal.advice, refusal.evidence
+            if self._gang.size.is_flexible:
+                advice = f"{advice}\n{_WITH_SPARES}".strip()
             self._gang.fail(misconfigured(Cause.WRONG_LAUNCH, summary, [], advice, evidence))
 
     def _warn(self, topic: str, text: str) -> None:

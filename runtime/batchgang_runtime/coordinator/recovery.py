@@ -85,6 +85,14 @@ class Recoveries:
         self._console.warn(notices.restarting(last, tally.restarts, gang.options.restarts))
         return NextStart(tally, gang.nodes)
 
+    def was_cut_short(self, generation: Generation, verdict: Verdict) -> bool:
+        """Whether the job would have gone on, had it not been stopped from outside."""
+        gang = generation.gang
+        signals = (each for each in gang.events if isinstance(each, NodeSignalled))
+        at_fault = swaps.nodes_at_fault(verdict, gang.own.main_node)
+        is_stopped = any(blame.is_a_stop(each, gang.layout) for each in signals)
+        return is_stopped and bool(at_fault) and gang.can_do_without(at_fault)
+
     def note_start_with_fewer(self, nodes: int, wanted: int) -> None:
         reasons = self._pool.left_out
         cause, why = Cause.NODE_MISSING, "too few nodes joined"

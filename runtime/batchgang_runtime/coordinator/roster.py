@@ -46,6 +46,7 @@ class Roster:
         self.changes = Changes()  # woken by whatever a node says or suffers
         self.is_formed = False  # the job needs no node that has yet to join
         self.typical = own  # the main node's greeting, with a sound node's GPUs if its own fail
+        self.proved_sound: set[int] = set()  # the nodes that have ever passed the check
         self.fenced_at = -math.inf  # from when no node that has gone can still have ranks
         self._own = own
         self._grants_leases = size.is_flexible

@@ -1,6 +1,6 @@
 """Which hosts should leave the fleet."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 
 from batchgang_runtime.model.check_summary import BAD_NODE, Finding
 from batchgang_runtime.model.verdict import Cause, Verdict
@@ -9,11 +9,15 @@ from batchgang_runtime.model.verdict import Cause, Verdict
 _OF_HARDWARE = ("gpu", "gpu-health", "wrong-sums", "efa-devices", "slow-node")
 
 
-def with_bad_hardware(verdict: Verdict, findings: Sequence[Finding]) -> set[int]:
+def with_bad_hardware(
+    verdict: Verdict, findings: Sequence[Finding], with_gpu_faults: Set[int]
+) -> set[int]:
     """The nodes of its culprits against whose hardware there is evidence."""
     nodes = {each.node for each in verdict.culprits}
-    if verdict.cause in (Cause.GPU_FAULT, Cause.GPUS_UNUSABLE):
+    if verdict.cause is Cause.GPUS_UNUSABLE:
         return nodes
+    if verdict.cause is Cause.GPU_FAULT:
+        return nodes.intersection(with_gpu_faults)
     proofs = (each for each in findings if each.kind in _OF_HARDWARE and each.severity == BAD_NODE)
     proved = {node for each in proofs for node in each.nodes}
     return nodes & proved if verdict.cause is Cause.CHECK_FAILED else set()

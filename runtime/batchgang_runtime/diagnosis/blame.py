@@ -46,9 +46,13 @@ def only_echoes(events: Sequence[Event]) -> bool:
 def decide(events: Sequence[Event], layout: Layout) -> Verdict:
     exits = sorted((each for each in events if isinstance(each, RankExit)), key=_onset)
     of_nodes = sorted((each for each in events if not isinstance(each, RankExit)), key=_onset)
-    crashes = [
-        each for each in exits if _is_own_failure(each) and not _died_with_its_node(each, of_nodes)
-    ]
+    crashes = without_quotes(
+        [
+            each
+            for each in exits
+            if _is_own_failure(each) and not _died_with_its_node(each, of_nodes)
+        ]
+    )
     causes: list[Event] = [*of_nodes, *crashes]
     match min(causes, key=_onset, default=None):
         case Fault(verdict=verdict):
@@ -72,6 +76,13 @@ def decide(events: Sequence[Event], layout: Layout) -> Verdict:
     return failed(
         Cause.INTERNAL_ERROR, f"only {len(clean)} of {layout.world_size} ranks finished", ""
     )
+
+
+def without_quotes(failures: Sequence[RankExit]) -> list[RankExit]:
+    """Leaves out the ranks that only repeat the error of another, which is among them."""
+    quoting = [(each, each.quoted_ranks) for each in failures]
+    sources = {each.true_rank for each, quoted in quoting if each.true_rank in quoted}
+    return [each for each, quoted in quoting if each.true_rank in quoted or not quoted & sources]
 
 
 def culprits_exit(verdict: Verdict, events: Sequence[Event]) -> RankExit | None:

@@ -1,9 +1,12 @@
 """What the main node records. `at` is on its own monotonic clock."""
 
+import re
 from dataclasses import dataclass
 
 from batchgang_runtime.model.verdict import Verdict
 from batchgang_runtime.protocol.control import Exited
+
+_QUOTED = re.compile(r"Traceback \(most recent call last\): \(RANK (\d{1,9})\)")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,11 @@ class RankExit:
     def onset(self) -> float:
         """When its trouble began: a rank can take longer to exit than its victims do."""
         return self.at - self.report.onset_age_s
+
+    @property
+    def quoted_ranks(self) -> frozenset[int]:
+        """torch.distributed.checkpoint raises one rank's error on all, with its number."""
+        return frozenset(map(int, _QUOTED.findall(self.report.evidence)))
 
     @property
     def failed(self) -> bool:

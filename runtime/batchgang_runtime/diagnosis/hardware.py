@@ -54,6 +54,8 @@ def with_gpu_faults(
     if verdict.outcome not in _OF_THE_COMMAND:
         return verdict.with_notes(*_other_faults(faults))
     if errors := list(_hardware_errors(events, survey)):
+        if any(each.quoted_ranks for each in _exits_over_hardware(events)) and faults:
+            return _blaming(faults, verdict)  # a quoted rank may be that of a subgroup
         node, said, evidence = errors[0]
         evidence = "\n".join([evidence, *(f"NVML: {each}" for each in faults.get(node, ()))])
         nodes = {node for node, *_ in errors}
@@ -72,6 +74,14 @@ def with_gpu_faults(
     if crash and suspects_a_gpu and (reading := gpus.readings.get(crash.node)):
         verdict = verdict.with_notes(_clean_reading(crash.node, reading))
     return verdict.with_notes(*_other_faults(faults))
+
+
+def with_proved_faults(events: Sequence[Event], survey: SurveyResult, gpus: GpuRecord) -> set[int]:
+    """An error's text can be passed from rank to rank, so it is proof only if one node has it."""
+    proved = {*gpus.new_faults(), *(node for node, e in gpus.readings.items() if e.old_faults)}
+    printed = {node for node, *_ in _hardware_errors(events, survey)}
+    is_quoted = any(each.quoted_ranks for each in _exits_over_hardware(events))
+    return proved | printed if len(printed) == 1 and not is_quoted else proved
 
 
 def with_later_loss(
@@ -105,18 +115,25 @@ def _is_of_a_host(event: Event) -> bool:
     return isinstance(event, NodeLost | NodeSignalled)
 
 
+def _exits_over_hardware(events: Sequence[Event]) -> list[RankExit]:
+    exits = (each for each in events if isinstance(each, RankExit))
+    failures = (each for each in exits if each.failed or each.report.uncaught)
+    return sorted((e for e in failures if e.report.known_error in HARDWARE), key=lambda e: e.onset)
+
+
 def _hardware_errors(
     events: Sequence[Event], survey: SurveyResult
 ) -> Iterator[tuple[int, str, str]]:
     """Each is a node, a summary and evidence. A rank that is stuck may not have printed its own."""
-    exits = sorted((each for each in events if isinstance(each, RankExit)), key=lambda e: e.onset)
-    for each in exits:
+    exits = _exits_over_hardware(events)
+    for each in blame.without_quotes(exits):
         report = each.report
-        if report.known_error in HARDWARE and (each.failed or report.uncaught):
-            lines = [report.error, *without_frames(report.evidence).splitlines()]
-            telling = (line.strip() for line in lines if recognise(line, "") in HARDWARE)
-            error = next(telling, report.error or KNOWN_ERRORS[report.known_error].cause)
-            yield each.node, _failed_under(each.node, each.true_rank, error), report.evidence
+        lines = [report.error, *without_frames(report.evidence).splitlines()]
+        telling = (line.strip() for line in lines if recognise(line, "") in HARDWARE)
+        error = next(telling, report.error or KNOWN_ERRORS[report.known_error].cause)
+        yield each.node, _failed_under(each.node, each.true_rank, error), report.evidence
+    if any(each.quoted_ranks for each in exits):
+        return
     for node, views in survey.by_node.items():
         for view in views:
             if (

@@ -31,6 +31,9 @@ class OutputPlan:
     sources: tuple[Source, ...] = ()  # of two files with one name, the earlier source's keeps it
     working_folder: WorkingFolder | None = None
     skipped: tuple[str, ...] = ()  # paths inside those that are none of their business
+    # A source's file in that folder which has not changed since then is another node's to send.
+    code_folder: str = ""
+    fetched_at_s: float = 0.0
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

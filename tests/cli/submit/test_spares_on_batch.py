@@ -25,8 +25,13 @@ def test_a_job_loses_a_host_and_then_a_gpu_in_its_first_attempt(aws, batchgang, 
     assert whole.wait() == 0, whole.output
     shutil.copy(SCRIPTS / "recovery_two_mishaps.py", aws.folder / "mishaps.py")
     shutil.copy(example, aws.folder)
+    (aws.folder / "results").mkdir()
+    for name in ("best.txt", "notes.txt"):
+        (aws.folder / "results" / name).write_text("from the laptop")
     options = "--fleet=large", "--nodes=4", "--spares=2", "--node-timeout=10", "--detach", *NO_CHECK
-    done = batchgang("submit", *options, "--", "python", "mishaps.py", "train.py", *STEPS)
+    done = batchgang(
+        "submit", *options, "--output=results", "--", "python", "mishaps.py", "train.py", *STEPS
+    )
     job = done.stdout.strip()
 
     def lineup():
@@ -45,9 +50,12 @@ def test_a_job_loses_a_host_and_then_a_gpu_in_its_first_attempt(aws, batchgang, 
     assert f"[rank 0] {expected}" in batchgang("logs", job, "--rank", 0).stdout
     assert "exited 0, after 2 swaps" in batchgang("status", job).stdout
     assert batchgang("download", job, "--to", "back").returncode == 0
-    found = {each.name: each.read_text() for each in (aws.folder / "back").glob("rank-*")}
+    found = {each.name: each.read_text() for each in (aws.folder / "back/results").iterdir()}
+    found.pop(f"rank-2.node-{first[2]}.txt", None)  # if it was uploaded before the loss
     assert found == {f"rank-{rank}.txt": "start 2" for rank in range(4)} | {
-        "rank-0.node-0.txt": "start 1"
+        "rank-0.node-0.txt": "start 1",
+        "best.txt": "start 1",
+        "notes.txt": "from the laptop",
     }
 
 

@@ -46,6 +46,8 @@ def test_every_feature_that_is_an_option_is_needed_once_it_is_used():
         setup="s",
         setup_timeout=1,
         idle_timeout=1,
+        spares=1,
+        min_nodes=1,
     )
     names = [each.name for each in OPTIONS if each.name in FEATURES]
     assert needed_features(JobSpec(["ls"], copy_checkpoints="a"), used) == [*names, "from"]

@@ -4,6 +4,7 @@ import pytest
 
 from batchgang_runtime.protocol import check
 from batchgang_runtime.protocol.files import Problem
+from batchgang_runtime.protocol.training import Xid
 from batchgang_runtime.system.gpus import Gpus
 
 BAD_GPU = check.GpuHealth(("GPU 0 has uncorrected ECC errors",), (), "570")
@@ -81,11 +82,13 @@ def test_no_host_leaves_for_a_script_or_on_a_fleet_that_keeps_them(on_a_fleet):
 @pytest.mark.parametrize("spares", [0, 3])
 def test_most_of_a_gang_is_never_retired(on_a_fleet, spares):
     job = on_a_fleet(3 + spares, spares=spares).start().until_gang_is(0, 1, 2)
+    job.tell(1, Xid(0, 79))
+    job.tell(2, Xid(0, 79))
     break_gpus(job, 1, 2)
     if spares:
         job.until_gang_is(0, 3, 4).finish()
     job.wait()
-    assert retired(job) == () and "may not be their hardware" in job.main.output
+    assert retired(job) == () and "may not be the hardware" in job.main.output
 
 
 def test_a_driver_that_is_broken_everywhere_retires_no_host(on_a_fleet):
@@ -108,3 +111,50 @@ def test_a_host_that_does_not_answer_is_not_reported_as_retired(on_a_fleet):
     break_gpus(job, 1)
     assert job.wait() == [75, 75] and job.report.retired == ()
     assert "node 1 may still be in the fleet: the host did not answer" in job.report.warnings[-1]
+
+
+QUOTE = "Traceback (most recent call last): (RANK 1)\nRuntimeError: uncorrectable ECC error"
+
+
+@pytest.mark.parametrize(("xid_on", "culprit", "gone"), [(None, 1, ()), (1, 1, (1,)), (3, 3, (3,))])
+def test_an_error_that_a_checkpoint_passes_to_every_rank_is_only_its_sources(
+    on_a_fleet, xid_on, culprit, gone
+):
+    job = on_a_fleet(5, spares=1).start().until_gang_is(0, 1, 2, 3)
+    if xid_on:
+        job.tell(xid_on, Xid(0, 79))
+    for rank in range(4):
+        said = {"evidence": QUOTE, "known_error": "gpu-fault", "after_s": rank / 10}
+        job.exit(rank, 1, "uncorrectable ECC error", **said)
+    job.until_gang_is(*(4 if node == culprit else node for node in range(4))).finish()
+    assert job.report.recoveries[0].left == (culprit,) and retired(job) == gone
+
+
+def test_an_error_that_several_nodes_print_is_no_proof_against_any(on_a_fleet):
+    job = on_a_fleet(4).start().until_training()
+    break_gpus(job, 0, 1)
+    assert job.wait() == [75] * 4 and retired(job) == ()
+
+
+@pytest.mark.parametrize(("after_s", "gone"), [(30, (0,)), (900, ())])
+def test_a_main_node_without_gpus_waits_a_while_for_a_sound_one(on_a_fleet, after_s, gone):
+    job = on_a_fleet(8)
+    job.replace_node(0, gpus=Gpus(fault="it shows 7 of the 8 GPUs of its type")).start()
+    job.nodes[1].start(after_s)
+    job.until(lambda: job.report)
+    assert retired(job) == gone and job.now < min(after_s, 180) + 15
+
+
+def test_nodes_that_join_with_one_fault_are_counted_before_any_is_retired(on_a_fleet):
+    job = on_a_fleet(4, min_nodes=1).start(0)
+    for node in (1, 2, 3):
+        job.replace_node(node, gpus=Gpus(fault="nvidia-smi -L failed")).start(node * 10)
+    assert job.until_gang_is(0).finish()[0] == 0 and retired(job) == ()
+
+
+def test_a_late_spare_that_lacks_an_efa_is_retired(on_a_fleet):
+    job = on_a_fleet(3, spares=1, check="strict").start(0, 1).until_gang_is(0, 1)
+    job.nodes[2].behaviour.facts = {"expected_efas": 4, "efas": 3}
+    job.nodes[2].start()
+    job.advance(30)
+    assert job.finish() == [0, 0, 75] and retired(job) == (2,)

@@ -6,7 +6,8 @@ import pytest
 
 from batchgang_runtime.model.lineup import Lineup
 from batchgang_runtime.protocol import check
-from batchgang_runtime.protocol.files import Problem
+from batchgang_runtime.protocol.files import OVER_THE_LIMIT, LeftBehind, Problem
+from batchgang_runtime.protocol.groups import Refusal
 from batchgang_runtime.system.gpus import Gpus
 from support.in_memory.machine import FakeCheck
 
@@ -158,7 +159,7 @@ def test_a_wait_for_a_spare_that_never_comes_has_a_deadline_and_obeys_a_signal(i
     job.nodes[1].kill()
     job.main.signal(signal.SIGTERM, after_s=50)
     job.wait()
-    assert job.main.ended_at < 60
+    assert job.main.ended_at < 60 and "A signal stopped the job before" in job.main.verdict
 
 
 def test_a_spare_that_dies_disturbs_no_rank(in_memory):
@@ -291,3 +292,28 @@ def test_nodes_must_agree_on_the_spares(in_memory):
     job = in_memory(3, spares=1)
     job.replace_node(1, options={"spares": 2})
     assert job.start().wait()[0] == 78 and "disagree on --spares" in job.main.verdict
+
+
+def test_a_gang_of_one_that_fails_a_check_which_others_passed_is_replaced(in_memory):
+    job = in_memory(3, spares=2, check="strict").start().until_gang_is(0)
+    job.nodes[1].behaviour.check_crashes = True
+    break_gpu(job, 0)
+    assert job.until_gang_is(2).finish() == [0, 75, 0]
+    assert len(notes(job, "recovered")) == 2 and not notes(job, "left_out")
+
+
+def test_files_that_a_replaced_node_left_behind_are_named(in_memory):
+    job = in_memory(3, spares=1, submitted=True).start().until_gang_is(0, 1)
+    job.nodes[1].behaviour.left_behind = (LeftBehind(OVER_THE_LIMIT, 1, 10**9, ("shard.pt",)),)
+    break_gpu(job, 1)
+    assert job.until_gang_is(0, 2).finish()[0] == 0
+    assert job.report.verdict.summary.endswith("but files were LEFT BEHIND")
+    assert "On node 1" in notes(job, "left_behind")[0] and "shard.pt" in job.main.verdict
+
+
+def test_a_launch_line_that_fits_only_the_first_gang_leaves_the_job_to_a_retry(in_memory):
+    job = in_memory(3, min_nodes=2).start().until_gang_is(0, 1, 2)
+    job.nodes[2].kill()
+    job.until_gang_is(0, 1).tell(1, Refusal("the command starts torchrun with --nnodes=3", ""))
+    assert job.wait()[0] == 75 and job.cause == "wrong_launch"
+    assert "$GROUP_WORLD_SIZE" in job.main.verdict

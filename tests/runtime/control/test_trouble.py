@@ -209,3 +209,11 @@ def test_ranks_that_never_form_a_group_get_a_note(in_memory, code, kind):
     [note] = job.report.verdict.notes
     assert note.kind == kind
     assert job.report.verdict.advice.endswith(note.text)
+
+
+def test_an_error_that_a_checkpoint_raises_on_every_rank_is_put_down_to_its_source(in_memory):
+    job = in_memory(3).start().until_training()
+    quote = "Traceback (most recent call last): (RANK 2)\nOSError: No space left on device"
+    for rank in range(3):
+        job.exit(rank, 1, "OSError: No space left on device", evidence=quote, after_s=rank / 10)
+    assert job.wait() == [1] * 3 and job.blame == ("failed", 1, [(2, 2)])

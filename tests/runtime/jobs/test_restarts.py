@@ -71,7 +71,7 @@ sys.exit(3 + count)
     assert run.wait() == 4, run.output
     assert run.output.count(f"[rank 0] port {gang.port} joined False") == 2
     assert "exited with code 3: KeyError: stale" in run.output
-    assert "stale" not in run.verdict
+    assert "stale" not in gang.report["summary"] + gang.report["evidence"]
 
 
 def test_a_signal_during_the_stop_before_a_restart_is_obeyed(gang):

@@ -57,8 +57,9 @@ class Session:
     @property
     def names(self) -> Names:
         ids = {node: facts.instance_id for node, facts in self.facts.items()}
-        address_of = self._gang.roster.address_of
-        return Names([NodeName(n, address_of(n), ids.get(n)) for n in sorted(self.everyone)])
+        roster = self._gang.roster
+        names = [NodeName(n, roster.address_of(n), ids.get(n)) for n in sorted(self.everyone)]
+        return Names(names, not roster.proved_sound.issubset(self.everyone))
 
     def on_news(self, node: int, message: CheckNews) -> None:
         match message:

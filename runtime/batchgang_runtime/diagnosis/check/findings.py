@@ -27,6 +27,7 @@ class Names:
     """Every node of the check, in the order of their indexes."""
 
     nodes: Sequence[NodeName]
+    others_have_passed: bool = False  # other nodes of the job, in an earlier check
 
     @cached_property
     def _by_index(self) -> dict[int, NodeName]:
@@ -50,7 +51,7 @@ class Names:
 
     def severity(self, nodes: Collection[int]) -> str:
         """What is wrong on every node would be wrong on other hosts too."""
-        return MISCONFIGURED if self.are_all(nodes) else BAD_NODE
+        return MISCONFIGURED if self.are_all(nodes) and not self.others_have_passed else BAD_NODE
 
     def retirement(self, nodes: Iterable[int]) -> str:
         ids = [instance for node in nodes if (instance := self._by_index[node].instance_id)]

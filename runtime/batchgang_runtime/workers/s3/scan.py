@@ -80,6 +80,8 @@ def scan_outputs(plan: OutputPlan) -> Scan:
     skipped = {*plan.skipped, *(each.path for each in plan.sources)}
     for source in plan.sources:
         _scan_source(scan, source, skipped)
+    if plan.fetched_at_s:
+        scan.files = {name: e for name, e in scan.files.items() if not _came_with_the_code(e, plan)}
     if plan.working_folder:
         _scan_working_folder(scan, plan.working_folder, skipped)
     return scan
@@ -98,6 +100,11 @@ def write_baseline(plan_json: str) -> None:
     with open(plan.working_folder.baseline, "wb") as baseline:
         for name, _, facts in _working_entries(plan.working_folder, skipped, lambda *_: None):
             baseline.write(_digest(name, facts))
+
+
+def _came_with_the_code(file: File, plan: OutputPlan) -> bool:
+    is_old = file.changed_ns <= plan.fetched_at_s * 1e9
+    return is_old and os.path.realpath(file.path).startswith(plan.code_folder + os.sep)
 
 
 def _scan_source(scan: Scan, source: Source, skipped: set[str]) -> None:
