@@ -38,6 +38,7 @@ class Job:
 
     def __init__(self, gang: Gang, network: Network, nodes: int, spares: int, ours: bool) -> None:
         self._gang, self._network, self._nodes = gang, network, nodes
+        self._unused: list[int] = []  # torchrun's hosts that have no agent yet
         gang.environ["OMP_NUM_THREADS"] = "1"
         for host in range(nodes + spares):
             network.add_host(host, name_resolves_to=network.address(host))
@@ -55,9 +56,14 @@ class Job:
             for host in range(nodes):
                 self._start_torchrun(host)
             self._await_steps()
-            for host in range(nodes, nodes + spares):
-                self._start_torchrun(host)
+            self._unused = list(range(nodes, nodes + spares))
+            self.add_waiting_agent()
         time.sleep(8)  # for torchrun's waiting agents to have imported torch
+
+    def add_waiting_agent(self) -> None:
+        """One at a time: with two that wait, torchrun can fail to train again at all."""
+        if self._unused:
+            self._start_torchrun(self._unused.pop(0))
 
     def steps(self) -> list[Step]:
         file = self._gang.folder / "steps"
@@ -136,6 +142,8 @@ def steps_per_s(faults: list[str | None], nodes: int, ours: bool) -> float:
         for minute, fault in enumerate(faults, start=1):
             if fault:
                 job.strike(fault)
+            time.sleep(max(began + 60 * minute - 15 - time.time(), 0))
+            job.add_waiting_agent()
             time.sleep(max(began + 60 * minute - time.time(), 0))
         return (job.steps()[-1].number - first) / (time.time() - began)
 
@@ -172,7 +180,7 @@ def compare_goodput(nodes: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=3, help="that train")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-goodput", action="store_true")
     arguments = parser.parse_args()
     print(f"median (range) of {arguments.rounds}; {machine()}", flush=True)
