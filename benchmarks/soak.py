@@ -30,7 +30,7 @@ def with_real_spares(seed: int) -> str:
 def outcome_of(run: Callable[[int], str], seed: int) -> str:
     try:
         return run(seed)
-    except (AssertionError, OSError):
+    except Exception:
         print(f"seed {seed}: {traceback.format_exc(limit=-1)}", flush=True)
         return "WRONG"
 

@@ -113,6 +113,8 @@ class Inbox:
 
     def _on_trouble_outside_the_gang(self, node: int, event: Event) -> None:
         pool, gang = self._pool, self._progress.gang
+        if isinstance(event, NodeLost):
+            pool.spares.release([node])
         if pool.is_out(node) or gang.is_doomed or self._progress.states.state in CLOSING:
             return
         is_cut_off = isinstance(event, NodeLost) and event.amid_silence

@@ -317,3 +317,13 @@ def test_a_launch_line_that_fits_only_the_first_gang_leaves_the_job_to_a_retry(i
     job.until_gang_is(0, 1).tell(1, Refusal("the command starts torchrun with --nnodes=3", ""))
     assert job.wait()[0] == 75 and job.cause == "wrong_launch"
     assert "$GROUP_WORLD_SIZE" in job.main.verdict
+
+
+def test_a_late_spare_that_dies_while_the_job_stops_changes_nothing(in_memory):
+    job = in_memory(3, spares=1, check="strict", submitted=True).start(0, 1).until_gang_is(0, 1)
+    job.nodes[1].behaviour.sigterm_s = job.nodes[2].behaviour.fetch_s = 15
+    job.nodes[2].start()
+    job.main.signal(signal.SIGTERM, after_s=1)
+    job.advance(2)
+    job.nodes[2].kill()
+    assert job.wait() == [143, 143, -9]
