@@ -292,10 +292,18 @@ def test_the_last_round_outlasts_an_outage(aws, mirror, engine, action, how, cap
 
 
 @both_engines
-def test_throttling_to_the_end_gets_its_own_advice_and_costs_no_other_file(aws, mirror, engine):
+def test_throttling_to_the_end_gets_its_own_advice_and_costs_no_other_file(
+    aws, mirror, engine, monkeypatch
+):
+    def try_until_time_is_up(self, changes, real=outputs._Round._try):
+        left = real(self, changes)
+        self._deadline = 0  # however slow this machine is, there was time for one whole try
+        return left
+
+    monkeypatch.setattr(outputs._Round, "_try", try_until_time_is_up)
     aws.fail("s3:CreateMultipartUpload", "throttle")
     mirror.write(model=b"1" * 9 * MIB, log=b"2")
-    problem = mirror.attempt(3)["problem"]
+    problem = mirror.attempt(120)["problem"]
     assert "SlowDown" in problem["summary"] and "throttling" in problem["advice"]
     assert mirror.stored == {"log": b"2"}
 
