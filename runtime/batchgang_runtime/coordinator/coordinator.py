@@ -186,6 +186,6 @@ class Coordinator:
     def _lineup(self) -> Lineup | None:
         if not self._progress.is_staged:
             return None
-        spares, left = sorted(self._pool.spares.ready), sorted(self._pool.departures.verdicts)
+        spares, left = sorted(self._pool.spares.ready), sorted(self._pool.departures.nodes)
         recoveries = self._recoveries.so_far(self._progress.generation)
         return Lineup(self._gang.nodes, tuple(spares), tuple(left), recoveries)

@@ -25,7 +25,7 @@ class Departures:
     """`gang` gives the gang of the moment, under whose generation's number the orders go."""
 
     def __init__(self, job: NodeJob, transfers: Transfers, gang: Callable[[], Gang]) -> None:
-        self.verdicts: dict[int, Verdict] = {}  # by node, why it is out
+        self.nodes: set[int] = set()
         self.uploads: dict[int, Uploaded] = {}
         self.retired: list[int] = []
         self.bad_hosts = read_fleet(job.environ).bad_hosts
@@ -50,7 +50,7 @@ class Departures:
     def dismiss(self, node: int, verdict: Verdict) -> None:
         """The main node stays to lead. Any other saves its outputs and exits."""
         gang = self._gang()
-        self.verdicts[node] = verdict
+        self.nodes.add(node)
         if node in gang.roster.connected:
             gang.send(node, Stop(job_failed=False))
         if node != self._main_node:

@@ -121,7 +121,7 @@ class Inbox:
         if is_cut_off and gang.members - {self._main_node}:
             gang.record(event)
         else:
-            pool.leave_out(node, pool.verdict_on(event))
+            pool.leave_out([node], pool.verdict_on(event))
 
     def _warn_of(self, node: int, message: Message, why: str) -> None:
         """Once for each kind of message and reason, as a thousand nodes may do the same."""

@@ -6,6 +6,7 @@ from batchgang_runtime.coordinator import notices
 from batchgang_runtime.coordinator.gang import Gang
 from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.model.options import DEFAULT_PORT
+from batchgang_runtime.model.verdict import Verdict
 from batchgang_runtime.system.tasks import now
 
 _FIRST_NOTICE_S, _NOTICE_INTERVAL_S, _REPEAT_INTERVAL_S = 1.0, 3.0, 30.0
@@ -13,7 +14,7 @@ _SPARE_PATIENCE_S = 5.0  # every other node idles meanwhile, and a spare can be 
 
 
 async def gather_nodes(gang: Gang, deadline: float) -> None:
-    roster, own, timeout_s = gang.roster, gang.own, gang.options.join_timeout
+    roster, own = gang.roster, gang.own
     look_at, repeat_at, announced = now() + _FIRST_NOTICE_S, 0.0, None
 
     def joined() -> Collection[int]:
@@ -24,9 +25,7 @@ async def gather_nodes(gang: Gang, deadline: float) -> None:
         if gang.troubled:
             return
         if now() >= deadline:
-            verdict = verdicts.missing(
-                missing, own.nodes, timeout_s, gang.options.port or DEFAULT_PORT
-            )
+            verdict = verdict_on_the_missing(gang)
             if len(joined()) < gang.size.least:
                 gang.fail(verdict)
                 return
@@ -42,6 +41,11 @@ async def gather_nodes(gang: Gang, deadline: float) -> None:
         gang.console.say(notices.gang(gang.own, gang.layout, roster.address_of))
     for warning in notices.option_warnings(gang.own, gang.options):
         gang.console.warn(warning)
+
+
+def verdict_on_the_missing(gang: Gang) -> Verdict:
+    timeout_s, port = gang.options.join_timeout, gang.options.port or DEFAULT_PORT
+    return verdicts.missing(gang.roster.missing, gang.own.nodes, timeout_s, port)
 
 
 async def await_enough(

@@ -59,18 +59,20 @@ def uneven_end(running: Collection[int], world_size: int) -> str:
 
 
 def restarting(verdict: Verdict, number: int, most: int) -> str:
-    lines = [verdict.summary, *render_evidence(verdict.evidence)]
-    return "\n".join([*lines, f"restarting every rank (restart {number} of {most})"])
+    return f"{_account(verdict)}\nrestarting every rank (restart {number} of {most})"
+
+
+def leaving(nodes: Collection[int], verdict: Verdict) -> str:
+    return f"going on without {numbered('node', nodes)}: {_account(verdict)}"
 
 
 def regrouping(recovery: Recovery, verdict: Verdict, spares_left: int) -> str:
-    lines = [verdict.summary, *render_evidence(verdict.evidence)]
     what = f"going on with {count(recovery.nodes, 'node')}"
     if recovery.came:
         what = (
             f"swapping in {numbered('node', recovery.came)} for {numbered('node', recovery.left)}"
         )
-    return "\n".join([*lines, f"{what}; {count(spares_left, 'spare')} left"])
+    return f"{_account(verdict)}\n{what}; {count(spares_left, 'spare')} left"
 
 
 def standing_by(spares: Collection[int], main_node: int | None) -> str:
@@ -90,3 +92,7 @@ def stopping(first_view: Verdict, only_echoes: bool, grace_s: float) -> str:
     if first_view.outcome is Outcome.STOPPED and first_view.exit_code == 128 + signal.SIGINT:
         text += " or at the next Ctrl-C"
     return text
+
+
+def _account(verdict: Verdict) -> str:
+    return "\n".join([verdict.summary, *render_evidence(verdict.evidence)])

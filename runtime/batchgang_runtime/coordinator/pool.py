@@ -3,20 +3,21 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
+from batchgang_runtime.coordinator import notices
 from batchgang_runtime.coordinator.checkpoints import Checkpoints
 from batchgang_runtime.coordinator.departures import Departures
 from batchgang_runtime.coordinator.gang import Gang
+from batchgang_runtime.coordinator.join import verdict_on_the_missing
 from batchgang_runtime.coordinator.roster import Roster
 from batchgang_runtime.coordinator.spares import Spares
 from batchgang_runtime.coordinator.transfers import Transfers
-from batchgang_runtime.diagnosis import blame, swaps, verdicts
+from batchgang_runtime.diagnosis import blame, swaps
 from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled
 from batchgang_runtime.model.check_summary import Finding
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.node_job import NodeJob
-from batchgang_runtime.model.options import DEFAULT_PORT
 from batchgang_runtime.model.phrases import numbered
-from batchgang_runtime.model.verdict import Verdict, render_evidence
+from batchgang_runtime.model.verdict import Verdict
 from batchgang_runtime.protocol.control import Stop
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import now
@@ -45,12 +46,12 @@ class Pool:
         self._admits_latecomers = False
 
     def is_out(self, node: int) -> bool:
-        return node in self.departures.verdicts
+        return node in self.departures.nodes
 
     def can_do_without(self, nodes: Collection[int]) -> bool:
         """Whether enough others are there, or may yet come."""
         expected = self._size.total if now() < self.join_deadline else len(self._roster.members)
-        return expected - len(self.departures.verdicts.keys() | nodes) >= self._size.least
+        return expected - len(self.departures.nodes.union(nodes)) >= self._size.least
 
     def absorb(self, event: Event) -> bool:
         """Lets the nodes that it is about go from a gang that is still forming, if they can."""
@@ -62,10 +63,7 @@ class Pool:
         if not nodes or not self.can_do_without(nodes):
             return False
         gang.leave_out(nodes)
-        self.departures.accuse(verdict)
-        self.warn_of_leaving(nodes, verdict)
-        for node in sorted(nodes):
-            self.dismiss(node, verdict, has_trained=False)
+        self.leave_out(nodes, verdict)
         return True
 
     def verdict_on(self, event: Event) -> Verdict:
@@ -76,11 +74,14 @@ class Pool:
         assert isinstance(event, Fault)
         return event.verdict
 
-    def leave_out(self, node: int, verdict: Verdict, findings: Sequence[Finding] = ()) -> None:
-        """For a node that is not in the gang."""
+    def leave_out(
+        self, nodes: Collection[int], verdict: Verdict, findings: Sequence[Finding] = ()
+    ) -> None:
+        """For nodes that are not in the gang."""
         self.departures.accuse(verdict, findings)
-        self.warn_of_leaving([node], verdict)
-        self.dismiss(node, verdict, has_trained=False)
+        self._console.warn(notices.leaving(nodes, verdict))
+        for node in sorted(nodes):
+            self.dismiss(node, verdict, has_trained=False)
 
     def dismiss(self, node: int, verdict: Verdict, *, has_trained: bool) -> None:
         self.spares.release([node])
@@ -156,12 +157,6 @@ class Pool:
         await gang.until(is_settled, math.inf)  # each spare's steps have deadlines
 
     def _why_too_few(self) -> Verdict:
-        gang = self._gang()
-        if (missing := self._roster.missing) or not self.left_out:
-            port = gang.options.port or DEFAULT_PORT
-            return verdicts.missing(missing, self._size.total, gang.options.join_timeout, port)
+        if self._roster.missing or not self.left_out:
+            return verdict_on_the_missing(self._gang())
         return list(self.left_out.values())[-1]
-
-    def warn_of_leaving(self, nodes: Collection[int], verdict: Verdict) -> None:
-        lines = [f"going on without {numbered('node', nodes)}: {verdict.summary}"]
-        self._console.warn("\n".join([*lines, *render_evidence(verdict.evidence)]))

@@ -60,11 +60,12 @@ class Recoveries:
 
         if generation.ranks_met_at is not None:
             self.have_trained |= gang.members
-        if not generation.wants_restart(verdict()) and not generation.nodes_to_replace(verdict()):
+        first = verdict()
+        if not generation.wants_restart(first) and not generation.nodes_to_replace(first):
             return None
         is_a_restart = uses_a_restart(generation.record())
         is_a_restart &= generation.tally.restarts < gang.options.restarts
-        if is_a_restart and await self._is_futile(generation, verdict()):
+        if is_a_restart and await self._is_futile(generation, first):
             self.restart_was_futile = True
             return None
         if first_leavers := generation.nodes_to_replace(verdict()):
@@ -88,9 +89,8 @@ class Recoveries:
     def was_cut_short(self, generation: Generation, verdict: Verdict) -> bool:
         """Whether the job would have gone on, had it not been stopped from outside."""
         gang = generation.gang
-        signals = (each for each in gang.events if isinstance(each, NodeSignalled))
         at_fault = swaps.nodes_at_fault(verdict, gang.own.main_node)
-        is_stopped = any(blame.is_a_stop(each, gang.layout) for each in signals)
+        is_stopped = blame.was_stopped(gang.events, gang.layout)
         return is_stopped and bool(at_fault) and gang.can_do_without(at_fault)
 
     def note_start_with_fewer(self, nodes: int, wanted: int) -> None:
@@ -126,7 +126,7 @@ class Recoveries:
             if len(nodes) != len(gang.nodes):
                 self._console.warn(_size_warning(len(nodes), gang.size.wanted))
         else:
-            pool.warn_of_leaving(leaving, verdict)
+            self._console.warn(notices.leaving(leaving, verdict))
         for node in sorted(leaving):
             if any(isinstance(each, NodeLost) and each.node == node for each in gang.events):
                 gang.roster.give_up_on(node)

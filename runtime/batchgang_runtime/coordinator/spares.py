@@ -35,7 +35,7 @@ class Spares:
         roster: Roster,
         transfers: Transfers,
         checkpoints: Checkpoints,
-        on_unfit: Callable[[int, Verdict, Sequence[Finding]], None],
+        on_unfit: Callable[[Sequence[int], Verdict, Sequence[Finding]], None],
     ) -> None:
         self.findings: list[Finding] = []  # of every check, by which the best spare comes first
         self._job = job
@@ -92,7 +92,7 @@ class Spares:
         if not gang.troubled:
             await self._transfers.stage(gang, gang.size.wanted)
         if gang.troubled:
-            self._on_unfit(node, judge_generation(generation.record()), findings)
+            self._on_unfit([node], judge_generation(generation.record()), findings)
         else:
             self._ready.add(node)
             if is_late:

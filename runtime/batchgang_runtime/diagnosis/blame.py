@@ -96,6 +96,10 @@ def is_a_stop(event: NodeSignalled, layout: Layout) -> bool:
     return event.node == layout.main_node or event.number == signal.SIGINT
 
 
+def was_stopped(events: Sequence[Event], layout: Layout) -> bool:
+    return any(isinstance(each, NodeSignalled) and is_a_stop(each, layout) for each in events)
+
+
 def _is_own_failure(ended: RankExit) -> bool:
     """An uncaught exception counts even if the rank was still exiting when we stopped it."""
     report = ended.report

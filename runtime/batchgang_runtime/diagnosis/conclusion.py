@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from batchgang_runtime.diagnosis import blame, hardware, last_collectives, remarks, verdicts
-from batchgang_runtime.diagnosis.events import Event, Fault, NodeSignalled
+from batchgang_runtime.diagnosis.events import Event, Fault
 from batchgang_runtime.diagnosis.group_joins import HOW_TO_JOIN, GroupJoins
 from batchgang_runtime.diagnosis.hangs import standstills
 from batchgang_runtime.diagnosis.hangs.survey import Stall, SurveyResult, examine
@@ -128,9 +128,8 @@ def _before_any_later_loss(record: GenerationRecord) -> Verdict:
 
 def _corrected_by_later_loss(verdict: Verdict, record: GenerationRecord) -> Verdict:
     events = record.events
-    for each in events:
-        if isinstance(each, NodeSignalled) and blame.is_a_stop(each, record.layout):
-            return verdict  # nodes go because the job is being stopped, which needs no retry
+    if blame.was_stopped(events, record.layout):
+        return verdict  # nodes go because the job is being stopped, which needs no retry
     could_restart = record.has_restarts_left and is_curable(verdict)
     return hardware.with_later_loss(verdict, events, record.layout, could_restart)
 

@@ -22,9 +22,8 @@ class Recovery:
     def describe(self) -> str:
         came, deed = numbered("node", self.came), "Every rank was restarted"
         if self.kind == SHRINK:
-            deed = f"The gang shrank to {count(self.nodes, 'node')}" + f", with {came}" * bool(
-                self.came
-            )
+            deed = f"The gang shrank to {count(self.nodes, 'node')}"
+            deed += f", with {came}" if self.came else ""
         elif self.came:
             deed = f"{came.capitalize()} took over from {numbered('node', self.left)}"
         cost = f", at a cost of {self.seconds:.1f} s" if self.seconds else ""
