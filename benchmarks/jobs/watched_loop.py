@@ -40,11 +40,12 @@ def node_cpu_s() -> float:
 
 
 def hook_cpu_s() -> float:
-    """Of one call. It is all that batchgang runs inside a step."""
-    [hook] = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks.values()
+    """Of one call of each hook. That is all that batchgang runs inside a step."""
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks.values()
     began = time.thread_time()
     for _ in range(HOOK_CALLS):
-        hook(None, (), {})
+        for hook in hooks:
+            hook(None, (), {})
     return (time.thread_time() - began) / HOOK_CALLS
 
 

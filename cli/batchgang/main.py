@@ -11,6 +11,7 @@ import typer
 
 from batchgang.acceptance.command import accept
 from batchgang.cli_options import ClusterOption, JsonOption, RegionOption, with_job_options
+from batchgang.inside.commands import EndsWithACommand, exec_, forward, shell, top
 from batchgang.local.flags import with_local_flags
 from batchgang.reports.commands import bench, compare, report
 from batchgang.shared.commands import shared
@@ -127,7 +128,10 @@ def doctor(
 
 
 app.command(context_settings=_ENDS_WITH_A_COMMAND)(submit)
-for _command in (ls, status, logs, stacks, cancel, report, download, bench, compare, accept):
+for _watching in (ls, status, logs, top, stacks, shell):
+    app.command()(_watching)
+app.command("exec", cls=EndsWithACommand)(exec_)
+for _command in (forward, cancel, report, download, bench, compare, accept):
     app.command()(_command)
 app.add_typer(shared, name="shared")
 

@@ -14,6 +14,7 @@ CODE_PREFIX = "code/"
 JOBS_PREFIX = "jobs/"
 SHARED_PATH = variables.SHARED_PATH
 SCRATCH_PATH = variables.SCRATCH_PATH
+PORT_DOCUMENT = "AWS-StartPortForwardingSession"  # Systems Manager's own
 HOST_SYS_PATH = "/host/sys"
 RETIRE_PATH = "/run/batchgang-retire"  # on a host and in its containers alike
 

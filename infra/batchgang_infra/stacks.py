@@ -65,4 +65,6 @@ def add_stacks(scope: Construct, project: Project) -> Stacks:
     CfnOutput(stacks.cluster, "NodeSecurityGroup", value=cluster.security_group.group_id)
     policy = cluster.access.submitter_policy
     CfnOutput(stacks.cluster, "SubmitterPolicy", value=policy.managed_policy_arn)
+    if cluster.shell_policy:
+        CfnOutput(stacks.cluster, "ShellPolicy", value=cluster.shell_policy.managed_policy_arn)
     return stacks

@@ -8,6 +8,11 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
+    if sys.argv[1:2] == ["--enter"]:
+        from batchgang_runtime.enter import enter
+
+        enter(sys.argv[2:])
+
     # Hold signals until their handlers exist. Until then PID 1 would never see them, and
     # any other process would die without a verdict. The imports below take most of that time.
     held = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT}

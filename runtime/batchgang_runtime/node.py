@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.fleet import read_fleet
 from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.live import LIVE_FILE
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.options import (
     DEFAULT_PORT,
@@ -82,7 +84,9 @@ async def _run(
     # Nodes that were given no job id must still agree on one.
     run_id = identity.job_id or (batch.new_job_id("run") if identity.nodes == 1 else "none")
     with tempfile.TemporaryDirectory(prefix="batchgang-", ignore_cleanup_errors=True) as scratch:
+        live_file = environ.get(LIVE_FILE) or (f"{scratch}/live.json" if place else None)
         job = NodeJob(hello, options, command, environ, run_id, Path(scratch), place, bench)
+        job = replace(job, live_file=Path(live_file) if live_file else None)
         return await take_part(job, identity, program, Machine)
 
 

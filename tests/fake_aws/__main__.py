@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from fake_aws import plugin
 from fake_aws.cdk import QUIET_CDK, Cdk, CdkError
 from fake_aws.settings import aws_variables
 
@@ -84,6 +85,8 @@ def _serve(folder, empty):
             print(f"Deploying to {server.endpoint} with the CDK CLI.", flush=True)
             _deploy(variables)
         exports = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
+        programs = shlex.quote(str(plugin.install(folder.resolve() / "bin")))
+        exports.append(f'export PATH={programs}:"$PATH"\n')
         (folder / "env.sh").write_text("unset AWS_PROFILE AWS_SESSION_TOKEN\n" + "".join(exports))
         (folder / "env.new").write_text(json.dumps(variables, indent=2) + "\n")
         (folder / "env.new").replace(folder / "env.json")

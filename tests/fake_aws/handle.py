@@ -14,6 +14,7 @@ import boto3
 from botocore.config import Config
 
 from batchgang_infra.names import Names
+from fake_aws import plugin
 from fake_aws.settings import ACCOUNT, CLUSTER, CONTROL_PATH, FAULTS, REGION, TEST_KEY
 from support.gang import BIN, PATIENCE_S, Run, wait_until
 
@@ -41,7 +42,9 @@ class Aws:
             "AWS_ACCESS_KEY_ID": self._key,
             "HOME": str(folder / "home"),
             "XDG_CACHE_HOME": str(folder / "home/.cache"),
-            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PATH": os.pathsep.join(
+                map(str, [BIN, plugin.install(folder / "plugin"), os.environ["PATH"]])
+            ),
         }
         self.shared = Path(self._control("open"))
 

@@ -18,7 +18,7 @@ from moto.moto_server.werkzeug_app import (
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from fake_aws import cloudformation, logs, pricing, quotas
+from fake_aws import cloudformation, ecs, logs, pricing, quotas
 from fake_aws.batch import api as batch_api
 from fake_aws.control import control
 from fake_aws.iam.handle import IAM_PATH
@@ -34,7 +34,13 @@ from fake_aws.protocol import (
 from fake_aws.settings import ACCOUNT, CONTROL_PATH, NODE_KEY, TEST_KEY
 from fake_aws.tenant import Tenant
 
-_HANDLERS = {**batch_api.HANDLERS, **logs.HANDLERS, **pricing.HANDLERS, **quotas.HANDLERS}
+_HANDLERS = {
+    **batch_api.HANDLERS,
+    **ecs.HANDLERS,
+    **logs.HANDLERS,
+    **pricing.HANDLERS,
+    **quotas.HANDLERS,
+}
 
 
 class Server:

@@ -13,11 +13,13 @@ from fake_aws.protocol import Call, service_model
 from fake_aws.settings import ACCOUNT
 
 ROLE = f"arn:aws:iam::{ACCOUNT}:role/a"
+TASK = f"arn:aws:ecs:us-east-1:{ACCOUNT}:task/a/b"
 NAMES = """jobId jobQueue jobDefinitionName logGroupName logStreamName repositoryName Name StackName
 SecretId ServiceCode QuotaCode"""
 PARAMETERS = {
     **dict.fromkeys(NAMES.split(), "a"),
     "jobDefinition": "a:1",
+    **{"cluster": "a", "task": TASK, "tasks": [TASK], "Target": "ecs:a_b_c", "DocumentName": "a"},
     "containerProperties": {"privileged": False, "jobRoleArn": ROLE},
 }
 

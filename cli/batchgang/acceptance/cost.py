@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from batchgang.acceptance.steps import BAD_HOST, JOB_TIMEOUT_S, START_LIMIT_S, Gang, Step
 from batchgang.submit.plan import describe_gang
-from batchgang.watch.explain.words import dollars, duration
+from batchgang.watch.explain.words import dollars
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.fleet import REBOOT
+from batchgang_runtime.model.phrases import duration
 
 STOP_LIMIT_S = 300  # from Batch's SIGTERM until it lists the job as ended
 

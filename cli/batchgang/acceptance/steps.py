@@ -60,6 +60,7 @@ class Evidence:
     logged_runs: frozenset[tuple[int, int]] = frozenset()  # attempt and node
     # Answers to what AWS leaves undocumented. batchgang copes with any, so none is judged.
     observed: Mapping[str, float | bool] = field(default_factory=dict)
+    seen_inside: Mapping[str, bool] = field(default_factory=dict)  # claims, tried while it ran
 
     def every_rank_left(self, state: str, gang: Gang) -> bool:
         found = {rank for rank, each in self.outputs.items() if each.state == state}
@@ -87,6 +88,7 @@ class Step:
     timeout_s: int = JOB_TIMEOUT_S
     lacks_image: bool = False
     loses_a_node: bool = False
+    looks_inside: bool = False
 
 
 def _bandwidth(evidence: Evidence, gang: Gang) -> Claims:
@@ -181,6 +183,14 @@ def _bad_host(evidence: Evidence, gang: Gang) -> Claims:
     }
 
 
+def _inside(evidence: Evidence, gang: Gang) -> Claims:
+    keeps_its_verdict = evidence.ended(Outcome.FAILED, "FAILED") and evidence.job.cancelled
+    return {
+        **evidence.seen_inside,
+        "a cancel ended the hold, and the verdict stood": keeps_its_verdict,
+    }
+
+
 def _timeout(evidence: Evidence, gang: Gang) -> Claims:
     verdict = evidence.verdict
     return {
@@ -235,15 +245,18 @@ STEPS = (
         lacks_image=True,
     ),
 )
+INSIDE = Step(
+    "inside", _inside, ("watched", str(FAILURE_CODE)), {"hold_on_failure": "20m"}, looks_inside=True
+)
 BAD_HOST = Step("bad-host", _bad_host, ("bad_host",), {"check": "off"}, attempts=2)
 
 
 def steps_for(fleet: FleetInfo, *, retire_host: bool) -> list[Step]:
-    """An image that may not know spares is not asked to lose a node. Raises ConfigError."""
+    """An image is not asked for what it may not know. Raises ConfigError."""
     steps = [each for each in STEPS if not each.loses_a_node or "spares" in fleet.features]
     if retire_host and fleet.bad_hosts == KEEP:
         raise ConfigError(
             f"fleet {fleet.name} keeps its bad hosts, so --retire-host has nothing to test",
             'Set bad_hosts = "terminate" or "reboot" for it, and run `cdk deploy --all`.',
         )
-    return steps + [BAD_HOST] * retire_host
+    return steps + [INSIDE] * ("hold_on_failure" in fleet.features) + [BAD_HOST] * retire_host

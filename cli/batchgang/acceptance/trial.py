@@ -6,11 +6,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from batchgang.acceptance.cost import STOP_LIMIT_S
+from batchgang.acceptance.inside import live_claims, shell_claims
 from batchgang.acceptance.steps import (
     START_LIMIT_S,
+    Claims,
     Evidence,
     Gang,
     RankOutput,
@@ -20,12 +23,15 @@ from batchgang.acceptance.workload import GREETING
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.errors import BOTO_ERRORS, explain
 from batchgang.aws.session import Aws
+from batchgang.inside.jobs import BatchJob
+from batchgang.inside.sessions import BatchNodes, why_no_shell
 from batchgang.notices import Notices
 from batchgang.submit.plan import Plan
 from batchgang.submit.send import find_submitted, send_job
 from batchgang.watch import api
 from batchgang.watch.explain.children import by_reason
 from batchgang.watch.jobs.fetch import describe, load_job, poll_interval_s
+from batchgang.watch.jobs.live import read_live
 from batchgang.watch.jobs.patience import BRIEF_S, Patience
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.logs.lines import LogLine
@@ -41,6 +47,7 @@ _RANK_FILE = re.compile(r"rank-(\d+)\.json")
 class Trial:
     def __init__(self, aws: Aws, cluster: Cluster, gang: Gang, step: Step, plan: Plan) -> None:
         self._aws, self._gang, self._step, self._plan = aws, gang, step, plan
+        self._cluster = cluster
         self._where = f"--cluster {cluster.name} --region {cluster.region}"
         self._terminal = Terminal()
         self._job_id: str | None = None
@@ -79,6 +86,7 @@ class Trial:
         if step.cancels:
             job = self._until(lambda job: job.has_ended or self._all_are_up(job), step.timeout_s)
             cancelled_when_up = self._all_are_up(job) and api.cancel(self._aws, job.id)
+        seen_inside = self._look_inside() if step.looks_inside else {}
         # Batch gives a job its result before the other nodes have stopped.
         job = self._until(lambda job: job.has_ended, deadline - time.monotonic())
         if not job.has_ended:
@@ -101,7 +109,27 @@ class Trial:
             first,
             frozenset((each.attempt, each.node) for each in lines),
             self._observed,
+            seen_inside,
         )
+
+    def _look_inside(self) -> Claims:
+        """Ends the job, which would otherwise be held."""
+        snapshots = []
+
+        def is_held(job: Job) -> bool:
+            if reading := _PATIENCE.call(read_live, self._aws, job):
+                snapshots.append(reading.snapshot)
+            return job.has_ended or bool(reading and reading.snapshot.hold_s is not None)
+
+        job = self._until(is_held, self._step.timeout_s)
+        claims = live_claims(snapshots, self._gang)
+        if obstacle := why_no_shell(self._cluster):
+            self._say(f"exec and forward are not tried, as {obstacle}")
+        else:
+            reach = partial(BatchNodes, BatchJob(self._aws, self._cluster, job))
+            claims |= shell_claims(reach, self._gang, self._terminal.warn)
+        api.cancel(self._aws, job.id)
+        return claims
 
     def _observe_record(self, job: Job) -> None:
         record = next(describe(self._aws, [job.id]), {})

@@ -3,17 +3,20 @@
 It is uploaded alone, so it imports nothing of batchgang. Each rank leaves rank-N.json.
 """
 
+import contextlib
 import hashlib
 import importlib
 import json
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
 
 GREETING = "acceptance test: this rank is up"
 _STEPS = 100
+_WATCHED_S = 25
 _LEARNING_RATE = 0.05
 
 
@@ -81,6 +84,31 @@ def lose_node() -> None:
     if _is_last():
         os.kill(os.getppid(), signal.SIGKILL)
     return signal.pause()
+
+
+def watched(code: str) -> None:
+    """Keeps busy until it has been sampled a few times, and then fails."""
+    import torch
+
+    device = _join()
+    square, go_on = torch.ones(512, 512, device=device), torch.ones(1, device=device)
+    until = time.monotonic() + _WATCHED_S
+    while go_on.item():
+        began = time.monotonic()
+        while time.monotonic() - began < 0.05:
+            (square @ square).sum().item()
+        time.sleep(0.05)
+        torch.distributed.broadcast(go_on.fill_(time.monotonic() < until), 0)
+    os._exit(int(code))
+
+
+def serve(port: str) -> None:
+    """For `exec` to run, and `forward` to reach."""
+    with socket.create_server(("127.0.0.1", int(port))) as listener:
+        while True:
+            with contextlib.suppress(OSError), listener.accept()[0] as peer:
+                peer.recv(1)
+                peer.sendall(f"{GREETING}\n".encode())
 
 
 def bad_host() -> None:

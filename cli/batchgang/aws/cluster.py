@@ -74,6 +74,7 @@ class Cluster:
     access_pages: int | None = None  # how many parameters list [access]; None if none does
     given: Sequence[str] = field(default=(), hash=False)  # the fields that the config named
     nat_zone: str | None = None
+    shell_policy: str | None = None  # None if it allows no shell
 
     @property
     def queues(self) -> list[str]:

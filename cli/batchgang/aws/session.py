@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mypy_boto3_batch import BatchClient
     from mypy_boto3_ec2 import EC2Client
     from mypy_boto3_ecr import ECRClient
+    from mypy_boto3_ecs import ECSClient
     from mypy_boto3_logs import CloudWatchLogsClient
     from mypy_boto3_pricing import PricingClient
     from mypy_boto3_s3 import S3Client
@@ -78,6 +79,10 @@ class Aws:
     @cached_property
     def ecr(self) -> ECRClient:
         return self._client("ecr")  # type: ignore[no-any-return]
+
+    @cached_property
+    def ecs(self) -> ECSClient:
+        return self._client("ecs")  # type: ignore[no-any-return]
 
     @cached_property
     def quotas(self) -> ServiceQuotasClient:

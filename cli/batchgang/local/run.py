@@ -19,12 +19,14 @@ from batchgang.local.plan import (
     share_gpus,
 )
 from batchgang.local.rehearse import LocalJob, node_places
+from batchgang.local.running import announced
 from batchgang.submit.unexpanded import unexpanded_warnings
 from batchgang_runtime.arguments import require_command
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.model.batch import new_job_id
 from batchgang_runtime.model.bench_options import bench_wanted
 from batchgang_runtime.model.gang_size import GangSize
+from batchgang_runtime.model.live import LIVE_FILE
 from batchgang_runtime.model.options import option_flags, report_option, resolve_options
 from batchgang_runtime.model.phrases import describe_exit
 from batchgang_runtime.model.report import Report
@@ -94,7 +96,8 @@ async def _run_nodes(
     )
 
     # The verdict is taken from the report, so that it can be shown after every node's output.
-    with claim_port() as port:
+    with claim_port() as port, announced(job.id) as live_file:
+        environments[MAIN_NODE][LIVE_FILE] = str(live_file or "")
         options = replace(job.options, port=job.options.port or port, report=None)
         gang = LocalNodes(program, options.grace, size)
         arguments = [*option_flags(options), "--", *job.command]

@@ -43,7 +43,7 @@ def earlier_checkpoints(
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[bool | None]:
+def locked(folder: Path, *, shared: bool = False) -> Iterator[bool | None]:
     """Holds the folder until this process leaves the block or dies.
 
     Yields False if another process holds it, and None if its file system has no such locks.
@@ -52,7 +52,7 @@ def locked(folder: Path) -> Iterator[bool | None]:
     try:
         is_ours: bool | None = True
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
             is_ours = False if isinstance(error, BlockingIOError) else None
         yield is_ours

@@ -51,7 +51,7 @@ def report(
         end = fetch_ending(job, attempt, cluster, region)
         found_report = end.report
     if html:
-        write_page(html, found_report)
+        write_page(html, found_report, startup=end.startup if end else None)
     if end and as_json:
         show_stored(end)
     else:

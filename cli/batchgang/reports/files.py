@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -65,10 +66,15 @@ def check_writable(path: Path) -> None:
         raise ConfigError(f"--html {path} could overwrite a report", "Name an .html file.")
 
 
-def write_page(path: Path, report: Report, earlier: Report | None = None) -> None:
+def write_page(
+    path: Path,
+    report: Report,
+    earlier: Report | None = None,
+    startup: Mapping[str, float] | None = None,
+) -> None:
     check_writable(path)
     try:
-        path.write_text(render_page(report, earlier), "utf-8", errors="backslashreplace")
+        path.write_text(render_page(report, earlier, startup), "utf-8", errors="backslashreplace")
     except OSError as error:
         raise ConfigError(f"cannot write --html {path}: {error.strerror}") from None
     print(f"wrote {path}", file=sys.stderr)

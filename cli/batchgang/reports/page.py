@@ -1,22 +1,28 @@
 """A report as one self-contained page. Whatever a job said stays text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 
 from batchgang.reports import comparison
-from batchgang.reports.charts import COLOURS, Curve, bandwidth_chart, heat_map, nodes_to_map
+from batchgang.reports.charts import Curve, bandwidth_chart, heat_map, nodes_to_map
+from batchgang.reports.svg import COLOURS
+from batchgang.reports.timeline import clock, startup_bar, timeline_chart
+from batchgang.watch.explain.startup import own_startup
 from batchgang_runtime.model import bench
 from batchgang_runtime.model.bench import COLLECTIVES, GANG, NODE
 from batchgang_runtime.model.check_summary import CheckSummary
-from batchgang_runtime.model.phrases import gb_s
+from batchgang_runtime.model.phrases import duration, gb_s
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Outcome
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render_page(report: Report, earlier: Report | None = None) -> str:
+def render_page(
+    report: Report, earlier: Report | None = None, startup: Mapping[str, float] | None = None
+) -> str:
+    """`startup` has the phases before training, with those that only Batch knows."""
     verdict, check = report.verdict, report.check
     outcome = verdict.outcome.value.replace("_", " ").capitalize()
     tone = "good" if verdict.outcome is Outcome.SUCCEEDED else ""
@@ -30,12 +36,14 @@ def render_page(report: Report, earlier: Report | None = None) -> str:
         _tag("p", comparison.describe(report), "faint"),
         _box(tone, outcome, verdict.summary, verdict.evidence, verdict.advice),
     ]
+    if not report.bench:
+        parts += _timeline(report, startup or own_startup(report))
     if check:
         parts += _check(check, verdict.summary)
         parts += _charts(report, check, earlier)
         parts += _pairs(check)
     else:
-        parts.append(_tag("p", "No check ran, so nothing was measured."))
+        parts.append(_tag("p", "No check ran, so the network was not measured."))
     if earlier:
         parts += [_tag("h2", f"Against {comparison.describe(earlier)}")]
         rows = (each.cells for each in comparison.changes(earlier, report))
@@ -44,6 +52,25 @@ def render_page(report: Report, earlier: Report | None = None) -> str:
         figures = _tag("pre", "\n".join(bench.render_table(report.bench)))
         parts.append(f"<details><summary>Every figure</summary>{figures}</details>")
     return "\n".join([*parts, "</html>\n"])
+
+
+def _timeline(report: Report, startup: Mapping[str, float]) -> Iterator[str]:
+    if (timeline := report.timeline) and timeline.trained_node_s:
+        yield _tag("h2", "Timeline")
+        yield _tag("p", report.time_use)
+        yield timeline_chart(timeline)
+        if len(timeline.tracks) < timeline.nodes and timeline.tracks:
+            which = f"{len(timeline.tracks)} of the {timeline.nodes} nodes are shown"
+            yield _tag("p", f"{which}: those that trained and stood out most.", "faint")
+    if timeline and timeline.marks:
+        marks = (
+            f"<li>{_tag('span', clock(m.at_s), 'faint')} {escape(m.text)}</li>"
+            for m in timeline.marks
+        )
+        yield f"<ol>{''.join(marks)}</ol>"
+    if startup:
+        yield _tag("h2", f"Before training: {duration(sum(startup.values()))}")
+        yield startup_bar(startup)
 
 
 def _check(check: CheckSummary, verdict_summary: str) -> Iterator[str]:

@@ -7,7 +7,6 @@ from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.bench import render_table
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import render
 
 
 def show_report(report: Report, as_json: bool) -> None:
@@ -15,7 +14,7 @@ def show_report(report: Report, as_json: bool) -> None:
         print(report.to_json(), end="")
         return
     table = render_table(report.bench) if report.bench else ()
-    Terminal().out("\n".join([*table, render(report.verdict)]))
+    Terminal().out("\n".join([*table, report.render()]))
 
 
 def show_stored(end: Ending) -> None:

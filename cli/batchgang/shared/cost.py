@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from batchgang.aws.cluster import FleetInfo
-from batchgang.watch.explain.words import dollars, duration
+from batchgang.watch.explain.words import dollars
+from batchgang_runtime.model.phrases import duration
 
 
 def cheapest(prices: Mapping[FleetInfo, float | None]) -> FleetInfo:

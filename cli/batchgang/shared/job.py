@@ -27,7 +27,6 @@ from batchgang.submit.send import send_job
 from batchgang.submit.spec import JobSpec
 from batchgang.watch import api
 from batchgang.watch.explain.waiting import explain_unfinished
-from batchgang.watch.explain.words import duration
 from batchgang.watch.jobs.fetch import load_job, poll_interval_s
 from batchgang.watch.jobs.find import SHARED_JOB
 from batchgang.watch.jobs.patience import Patience
@@ -38,6 +37,7 @@ from batchgang.watch.terminal import Terminal, harmless
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.options import VARIABLES
+from batchgang_runtime.model.phrases import duration
 from batchgang_runtime.model.verdict import render
 
 START_LIMIT_S = 1800

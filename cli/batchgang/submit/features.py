@@ -33,6 +33,7 @@ def needed_features(spec: JobSpec, options: JobOptions) -> list[str]:
         "idle_timeout": options.idle_timeout,
         "spares": options.spares,
         "min_nodes": options.min_nodes,
+        "hold_on_failure": options.hold_on_failure,
         "from": spec.copy_checkpoints,
         "secret_key": any(
             SecretReference.parse(each).secret_id != each for each in spec.secrets.values()

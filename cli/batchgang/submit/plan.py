@@ -46,7 +46,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JobFile, JobPlace
 from batchgang_runtime.model.options import VARIABLES, resolve_options
-from batchgang_runtime.model.phrases import count
+from batchgang_runtime.model.phrases import count, duration
 from batchgang_runtime.model.variables import CHECKPOINT_DIR
 
 if TYPE_CHECKING:
@@ -129,6 +129,8 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     notices.say(describe_gang(fleet, spec.nodes, price))
     if size.spares:
         notices.say(describe_spares(size, price))
+    if options.hold_on_failure:
+        notices.say(describe_hold(size.total, options.hold_on_failure, price))
     if listing:
         for notice in listing.notices:
             notices.say(notice)
@@ -138,6 +140,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         *unexpanded_warnings(spec.command, spec.env),
         _checkpoints_warning(cluster, job_file, options.checkpoints),
         _lost_progress_warning(cluster, size, options.checkpoints),
+        _hold_warning(cluster, options.hold_on_failure),
         lost_files_warning(spec, options, features, fleet.name),
     ]
     for warning in filter(None, warnings):
@@ -218,6 +221,23 @@ def describe_spares(size: GangSize, usd_per_node_hour: float | None) -> str:
     return (
         f"{count(size.spares, 'spare')} will stand by, for ${size.spares * usd_per_node_hour:,.2f} "
         f"per hour ({share}): ${size.total * usd_per_node_hour:,.2f} in all"
+    )
+
+
+def describe_hold(nodes: int, hold_s: float, usd_per_node_hour: float | None) -> str:
+    node_hours = nodes * hold_s / 3600
+    cost = f"{node_hours:.3g} node-hours"
+    if usd_per_node_hour is not None:
+        cost = f"${max(node_hours * usd_per_node_hour, 0.01):,.2f}"
+    return f"after a failure its nodes are held for {duration(hold_s)}, which costs up to {cost}"
+
+
+def _hold_warning(cluster: Cluster, hold_s: float) -> str | None:
+    if not hold_s or cluster.shell_policy:
+        return None
+    return (
+        f"cluster {cluster.name} allows no `batchgang shell`, so --hold-on-failure may be of no "
+        "use. Set shell = true under [access] in batchgang.toml, and run `cdk deploy --all`"
     )
 
 

@@ -9,6 +9,7 @@ from batchgang.aws.errors import BOTO_ERRORS, aws_errors, is_transient
 from batchgang.aws.identity import caller_name
 from batchgang.aws.session import Aws
 from batchgang.watch.explain.ending import attempt_verdict, without_a_report
+from batchgang.watch.explain.startup import startup_seconds
 from batchgang.watch.jobs.attempt_folders import stored_report
 from batchgang.watch.jobs.fetch import JobNotShownError, load_job, parse_report, poll_interval_s
 from batchgang.watch.jobs.patience import BRIEF_S, LONG_S, Patience
@@ -38,6 +39,12 @@ class Ending:
             self.verdict, job_id=self.job.id, attempt=self.attempt, nodes=self.job.size.wanted
         )
         return replace(self.reported or known, verdict=self.verdict, attempt=self.attempt)
+
+    @property
+    def startup(self) -> dict[str, float]:
+        return (
+            {} if self.job.is_forgotten else startup_seconds(self.job, self.attempt, self.reported)
+        )
 
 
 def ending(aws: Aws, job: Job, attempt: int | None = None) -> Ending:

@@ -22,6 +22,7 @@ from batchgang.watch.logs.events import Polled, Selection, job_events
 from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.logs.printer import LogPrinter, Style
 from batchgang.watch.terminal import Terminal
+from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import (
     EXIT_INTERRUPTED,
     Outcome,
@@ -85,11 +86,11 @@ class _Follower:
             job = job if job.has_ended else until_ended(self._aws, job.id)
         finally:
             self._printer.flush()
-        verdict = self._verdict(job, min(selection.attempt or job.attempt, job.attempt))
+        report = self._report(job, min(selection.attempt or job.attempt, job.attempt))
         if job.has_ended and (node_hours := job.node_hours()):
             self._terminal.say(usage(node_hours, price_of(self._aws, self._cluster, job)))
-        self._terminal.verdict(verdict)
-        return verdict.exit_code
+        self._terminal.verdict(report.verdict, report.time_use)
+        return report.verdict.exit_code
 
     def _stream(self, job: Job, selection: Selection) -> Job:
         warn = self._terminal.warn
@@ -103,7 +104,7 @@ class _Follower:
                 self._explain(job)
             elif event.attempt < job.attempt and not selection.attempt:
                 self._printer.flush()
-                verdict = self._verdict(job, event.attempt)
+                verdict = self._report(job, event.attempt).verdict
                 self._terminal.warn(f"attempt {event.attempt} ended with {render(verdict)}")
                 self._terminal.say(f"retrying: attempt {event.attempt + 1} of {job.most_attempts}")
                 self._printer.verdicts.clear()
@@ -128,7 +129,7 @@ class _Follower:
         # A look-up that failed must not make the next one seem new.
         self._said = lines if around or job.status not in QUEUED else [*{*self._said, *lines}]
 
-    def _verdict(self, job: Job, attempt: int) -> Verdict:
+    def _report(self, job: Job, attempt: int) -> Report:
         try:
             end = self._patience.call(ending, self._aws, job, attempt)
         except ClientError as error:
@@ -136,7 +137,7 @@ class _Follower:
                 raise
             self._terminal.warn(f"the report cannot be read: {explain(error)}")
             end = Ending(job, attempt, attempt_verdict(job, attempt, None))
-        return _with_last_words(end, self._printer.verdicts)
+        return replace(end.report, verdict=_with_last_words(end, self._printer.verdicts))
 
 
 def _with_last_words(end: Ending, logged: dict[int, list[str]]) -> Verdict:

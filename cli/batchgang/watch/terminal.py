@@ -42,8 +42,8 @@ class Terminal:
     def warn(self, text: str) -> None:
         self.say(tags.WARNING + text)
 
-    def verdict(self, verdict: Verdict) -> None:
-        self.error(_tagged(tags.VERDICT, render(verdict)))
+    def verdict(self, verdict: Verdict, time_use: str = "") -> None:
+        self.error(_tagged(tags.VERDICT, render(verdict, time_use)))
 
     def json(self, data: object, indent: int | None = 2) -> None:
         self._out.write(json.dumps(data, indent=indent) + "\n")

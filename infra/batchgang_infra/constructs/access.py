@@ -4,19 +4,24 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from aws_cdk import Annotations, Aws
+from aws_cdk import Annotations, Aws, Fn
 from aws_cdk import aws_iam as iam
 from constructs import Construct
 
 from batchgang_infra.constructs.storage import Stores
 from batchgang_infra.image_context import ecr_parts, repository_arn
 from batchgang_infra.model.schema import ClusterConfig
-from batchgang_infra.names import CLUSTER_TAG, CODE_PREFIX, JOBS_PREFIX, Names
+from batchgang_infra.names import CLUSTER_TAG, CODE_PREFIX, JOBS_PREFIX, PORT_DOCUMENT, Names
 
 _READ = ["s3:GetObject"]
 _WRITE = ["s3:PutObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
 _EDIT = [*_READ, *_WRITE, "s3:DeleteObject"]
 _USE_KEY = ["kms:Decrypt", "kms:GenerateDataKey"]
+_ECS_EXEC_AGENT = [
+    f"ssmmessages:{verb}{kind}Channel"
+    for verb in ("Create", "Open")
+    for kind in ("Control", "Data")
+]
 # IAM allows a policy 6,144 characters. The submitter's other statements leave this many.
 _ROOM_FOR_LISTS = 2200
 # Read-only calls about the whole account, which watching a job and `batchgang doctor` need.
@@ -80,6 +85,29 @@ class Access(Construct):
         )
 
 
+def shell_policy(scope: Construct, environments: Sequence[str]) -> iam.ManagedPolicy:
+    """Apart from the submitters' policy, as a shell can read the secrets of anyone's job.
+
+    `environments` are the ARNs of the fleets' compute environments. Batch names the ECS cluster
+    of each after it, as AWSBatch-NAME-UUID or NAME_Batch_UUID.
+    """
+    names = [Fn.select(1, Fn.split("/", each)) for each in environments]
+    clusters_and_tasks = [_arn("ecs", f"*/*{name}*") for name in names]
+    document = f"arn:{Aws.PARTITION}:ssm:{Aws.REGION}::document/{PORT_DOCUMENT}"
+    return iam.ManagedPolicy(
+        scope,
+        "ShellPolicy",
+        description="Reach the running nodes of one batchgang cluster: shell, exec and forward",
+        statements=[
+            _allow(
+                ["ecs:DescribeTasks", "ecs:ExecuteCommand", "ssm:StartSession"], clusters_and_tasks
+            ),
+            _allow(["ssm:StartSession"], [document]),
+            _allow(["ssmmessages:OpenDataChannel"], ["*"]),  # it also takes the session's token
+        ],
+    )
+
+
 def _job_rights(config: ClusterConfig, stores: Stores) -> list[iam.PolicyStatement]:
     access = config.access
     rights = _in_s3([f"{stores.bucket}/{CODE_PREFIX}", *access.read_buckets], _READ)
@@ -94,6 +122,8 @@ def _job_rights(config: ClusterConfig, stores: Stores) -> list[iam.PolicyStateme
             for name in access.secrets
         ]
         rights.append(_allow(["secretsmanager:GetSecretValue"], arns))
+    if access.shell:  # these actions know no resources
+        rights.append(_allow(_ECS_EXEC_AGENT, ["*"]))
     if access.kms_keys:
         rights.append(_allow(_USE_KEY, access.kms_keys))
     if config.shared.type == "efs":

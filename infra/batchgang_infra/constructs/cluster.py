@@ -8,7 +8,7 @@ from aws_cdk import aws_ssm as ssm
 from constructs import Construct, DependencyGroup
 
 from batchgang_infra.config.load import Project
-from batchgang_infra.constructs.access import Access
+from batchgang_infra.constructs.access import Access, shell_policy
 from batchgang_infra.constructs.fleet import Commons, Fleet
 from batchgang_infra.constructs.governance import govern
 from batchgang_infra.constructs.network import NewVpc, NodeSecurityGroup, Subnets
@@ -99,6 +99,8 @@ class Cluster(Construct):
         }
         for fleet in self.fleets.values():
             fleet.compute_environment.node.add_dependency(connectivity)
+        environments = [fleet.compute_environment.ref for fleet in self.fleets.values()]
+        self.shell_policy = shell_policy(self, environments) if config.access.shell else None
         self._describe(commons)
 
     def _check_given(self, subnets: Subnets, zones: list[str], uses_efa: bool) -> None:
@@ -136,6 +138,7 @@ class Cluster(Construct):
             "default_security_group": self.subnets.default_security_group,
             "job_role": self.access.job_role.role_arn,
             "submitter_policy": self.access.submitter_policy.managed_policy_arn,
+            "shell_policy": self.shell_policy and self.shell_policy.managed_policy_arn,
             "access_pages": len(pages),
             "given": [key for key, value in given.items() if value],
             "nat_zone": None if config.network.vpc_id else config.zone,

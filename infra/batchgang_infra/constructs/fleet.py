@@ -84,6 +84,7 @@ class Fleet(Construct):
             log_group=commons.stores.log_group,
             variables=variables,
             shared_volume=commons.shared_volume,
+            shell=config.access.shell,
         )
         if plan.tcp_notice:
             Annotations.of(self).add_info(plan.tcp_notice)

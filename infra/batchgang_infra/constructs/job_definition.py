@@ -23,6 +23,7 @@ def job_definition(
     log_group: str,
     variables: Mapping[str, str],
     shared_volume: Definition.VolumesProperty | None,
+    shell: bool = False,
 ) -> Definition:
     scratch = Definition.VolumesHostProperty(source_path=SCRATCH_PATH)
     volumes = {SCRATCH_PATH: Definition.VolumesProperty(name="scratch", host=scratch)}
@@ -39,6 +40,7 @@ def job_definition(
         image=image,
         command=["batchgang-node", "--", "true"],  # submitted as it is, it runs only the check
         job_role_arn=job_role,
+        enable_execute_command=shell or None,
         environment=[
             Definition.EnvironmentProperty(name=key, value=value)
             for key, value in variables.items()

@@ -118,6 +118,7 @@ class AccessConfig(Section):
     kms_keys: list[
         Annotated[str, shaped(_ARN.format(service="kms", resource=r"key/[\w-]+"), "a key's ARN")]
     ] = Field(default_factory=list)
+    shell: bool = False
     host_shell: bool = False
     permissions_boundary: (
         Annotated[

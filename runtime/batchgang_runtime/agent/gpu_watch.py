@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections import deque
+from dataclasses import replace
 
 from batchgang_runtime.launchers.pythons import pythons_for
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import describe_exit
 from batchgang_runtime.protocol import wire
+from batchgang_runtime.protocol.samples import GpusInUse, GpuUse
 from batchgang_runtime.protocol.training import GpusRead, Xid
 from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.output.relay import Relay
@@ -17,6 +20,7 @@ from batchgang_runtime.system.processes.table import send_signal
 from batchgang_runtime.system.scripts import GPU_WORKER
 
 _ANSWER_S = 5.0  # the main node waits 6 s for even the shortest stop
+_MOST_USES = 30
 
 
 class GpuWatch:
@@ -26,6 +30,8 @@ class GpuWatch:
         self._send = send
         self._reading: asyncio.Future[GpusRead] = asyncio.get_running_loop().create_future()
         self._relays: list[Relay] = []
+        self._uses: deque[GpusInUse] = deque(maxlen=_MOST_USES)
+        self._unknown = tuple(map(GpuUse, range(job.hello.gpus)))
         self._pid = 0
         python = job.options.check_python or pythons_for(job.command, job.environ)[0]
         questions, self._questions = os.pipe()
@@ -49,6 +55,18 @@ class GpuWatch:
         self._answer(GpusRead(error=f"NVML gave no answer in {_ANSWER_S:g} s"))
         self._send(self._reading.result())
 
+    def take_uses(self) -> tuple[GpuUse, ...]:
+        """The latest figures, with how busy each GPU has been since the last call."""
+        readings = [each for reading in self._uses for each in reading.gpus]
+        latest = self._uses[-1].gpus if self._uses else self._unknown
+        self._uses.clear()
+
+        def averaged(use: GpuUse) -> GpuUse:
+            busy = [each.busy for each in readings if each.gpu == use.gpu and each.busy is not None]
+            return replace(use, busy=round(sum(busy) / len(busy), 3) if busy else None)
+
+        return tuple(map(averaged, latest))
+
     def close(self) -> None:
         os.close(self._questions)
         if self._pid:
@@ -62,6 +80,8 @@ class GpuWatch:
                 match wire.parse(line):
                     case Xid() as xid:
                         self._send(xid)
+                    case GpusInUse() as uses:
+                        self._uses.append(uses)
                     case GpusRead() as reading:
                         self._answer(reading)
 

@@ -1,8 +1,10 @@
 """What an agent's orders act on: this node's files and processes. Tests put a fake in its place."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from batchgang_runtime.agent.check_process import CheckProcess
+from batchgang_runtime.agent.entry import EntryOffer
 from batchgang_runtime.agent.network_variables import network_variables
 from batchgang_runtime.agent.node_files import NodeFiles
 from batchgang_runtime.agent.rank_group import RankGroup
@@ -25,6 +27,10 @@ class Machine:
         self._program = program
         self._network_variables: dict[str, str] | None = None
         self._check: CheckProcess | None = None
+        self._rank_variables: Mapping[str, str] = {}
+        self._entry = EntryOffer(
+            job.run_id, job.hello.node, lambda: self._rank_variables or self.files.job.environ
+        )
 
     def open_check(self, own_address: str, send: Send, *, stays_warm: bool) -> CheckProcess:
         if not (self._check and self._check.is_usable):
@@ -41,6 +47,7 @@ class Machine:
         return problem
 
     def close(self) -> None:
+        self._entry.close()
         if self._check:
             self._check.close()
 
@@ -58,10 +65,13 @@ class Machine:
     def start_ranks(self, order: Start, generation: int, own_address: str, send: Send) -> RankGroup:
         job = self._job(own_address)
         job = replace(job, environ={**job.environ, **P2P_LIMITS.get(order.p2p_limit or "", {})})
-        return RankGroup(job, order, generation, own_address, self._program, send)
+        ranks = RankGroup(job, order, generation, own_address, self._program, send)
+        self._rank_variables = ranks.variables
+        return ranks
 
     def _start_check_process(self, own_address: str) -> None:
-        self.close()
+        if self._check:
+            self._check.close()
         self._check = CheckProcess(self._job(own_address), self.files.check_logs, self._program)
 
     def _job(self, own_address: str) -> NodeJob:

@@ -13,6 +13,7 @@ from pathlib import Path
 from batchgang_runtime.model.variables import PROBE_JOINED, PROBE_SOCKET, PROBE_SPAWNS_RANKS
 from batchgang_runtime.protocol import probe, wire
 from batchgang_runtime.protocol.probe import Attached, Finalizing, Look, RankSample, Wait
+from batchgang_runtime.protocol.samples import Measure, RankUse
 from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.scripts import RANK_STARTUP
 
@@ -39,6 +40,8 @@ class ProbedProcess:
         self.unanswered = 0
         self.deep_unanswered = False
         self.dump: list[str] = []  # what faulthandler wrote
+        self.use: RankUse | None = None
+        self._owes_a_use = False
         self._connection = connection
         self._tell = tell
         self._rest = b""
@@ -60,6 +63,17 @@ class ProbedProcess:
                     self._connection.send(wire.to_json(look) + b"\n")
             self.unanswered += 1
             self.deep_unanswered |= look.depth == probe.DEEP
+
+    def measure(self) -> None:
+        """The answer becomes `use`. One that comes late serves the next time."""
+        if self.alive and not self._owes_a_use:
+            with contextlib.suppress(OSError):
+                self._connection.send(wire.to_json(Measure()) + b"\n")
+                self._owes_a_use = True
+
+    def take_use(self) -> RankUse | None:
+        use, self.use = self.use, None
+        return use
 
     def read(self) -> bool:
         """Returns whether there may be more."""
@@ -102,6 +116,8 @@ class ProbedProcess:
                 self.error, self.raised_at = message.error, time.monotonic()
             self.sample, self.unanswered, self.dump = message, 0, []
             self.deep_unanswered &= not message.deep
+        elif isinstance(message, RankUse):
+            self.use, self._owes_a_use = message, False
         elif isinstance(message, Finalizing):
             self.is_finalizing = True
         else:

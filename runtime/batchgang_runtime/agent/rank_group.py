@@ -9,8 +9,14 @@ from batchgang_runtime.agent.leftovers import find_leftovers
 from batchgang_runtime.agent.probes import OFF_SWITCH
 from batchgang_runtime.agent.rank import Rank
 from batchgang_runtime.agent.rank_command import rank_command
-from batchgang_runtime.agent.rank_environment import Placement, overwrite_notice, rank_environment
+from batchgang_runtime.agent.rank_environment import (
+    ERROR_FILE,
+    Placement,
+    overwrite_notice,
+    rank_environment,
+)
 from batchgang_runtime.agent.rank_monitor import RankMonitor
+from batchgang_runtime.agent.sampler import NodeSampler
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.node_job import NodeJob
@@ -43,9 +49,15 @@ class RankGroup:
         self._children = program.children
         self._environ, self._store_port, self._send = job.environ, order.master_port, send
         self._gpus = GpuWatch(job, program.children, send) if job.hello.gpus else None
+        # For a shell: the first rank's, less the file in which that rank leaves its error.
+        self.variables = rank_environment(job.environ, placement, 0, job.scratch)
+        del self.variables[ERROR_FILE]
         self._ranks = _start_ranks(job, placement, program, send)
         self._monitor = RankMonitor(self._ranks, order, folder, program.console, send)
         self._launcher_scan = in_background(scan_for_launchers(program.children, send))
+        gpu_uses = self._gpus.take_uses if self._gpus else tuple
+        sampler = NodeSampler(self._ranks, layout.node_count, job.environ, gpu_uses)
+        self._sampling = in_background(sampler.run(send))
 
     def survey(self, order: Survey) -> None:
         self._monitor.survey(order)
@@ -54,6 +66,7 @@ class RankGroup:
         """Ends the ranks and all that they started. Returns the pids that SIGKILL has not ended."""
         self._monitor.close()
         self._launcher_scan.cancel()
+        self._sampling.cancel()
         self._children.reap()  # a rank that has already ended was not asked to
         have_finished = all(rank.code == 0 for rank in self._ranks)
         for rank in self._ranks:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from batchgang_runtime.coordinator import notices
+from batchgang_runtime.coordinator.live import Live
 from batchgang_runtime.coordinator.pool import Pool
 from batchgang_runtime.coordinator.progress import Progress
 from batchgang_runtime.coordinator.recovery import Recoveries
@@ -17,6 +19,7 @@ from batchgang_runtime.model.verdict import Outcome, Verdict
 from batchgang_runtime.protocol.files import Uploaded
 from batchgang_runtime.protocol.spares import Retire
 from batchgang_runtime.system.program import Program
+from batchgang_runtime.system.tasks import now
 
 _REPORT_HEAD_START_S = 10.0  # one that is stuck must not use up the time until Batch's SIGKILL
 
@@ -30,6 +33,7 @@ class Closing:
         pool: Pool,
         recoveries: Recoveries,
         transfers: Transfers,
+        live: Live,
     ) -> None:
         self._job = job
         self._program = program
@@ -37,6 +41,7 @@ class Closing:
         self._pool = pool
         self._recoveries = recoveries
         self._transfers = transfers
+        self._live = live
 
     def save_early(self, verdict: Verdict) -> "asyncio.Task[str | None]":
         return self._program.reports.save_early(self._report(verdict, {}))
@@ -61,6 +66,20 @@ class Closing:
         await departures.retire(own, Retire(report.verdict.outcome is not Outcome.BAD_NODE))
         return report
 
+    def wants_hold(self, verdict: Verdict) -> bool:
+        """A bad node's job is not held, as Batch is waiting to retry it."""
+        has_failed = verdict.outcome in (Outcome.FAILED, Outcome.HUNG, Outcome.MISCONFIGURED)
+        is_wanted = self._job.options.hold_on_failure and not self._program.signals.received
+        return has_failed and bool(is_wanted)
+
+    async def hold(self, verdict: Verdict) -> None:
+        """Until the time is up or the job is stopped. The verdict stands either way."""
+        gang, hold_s = self._progress.gang, self._job.options.hold_on_failure
+        self._live.hold = verdict.summary, now() + hold_s
+        nodes, is_submitted = len(gang.roster.connected), bool(self._job.place)
+        gang.console.say(notices.holding(verdict, self._job.run_id, nodes, hold_s, is_submitted))
+        await gang.until(lambda: bool(self._program.signals.received), now() + hold_s)
+
     def _report(
         self, verdict: Verdict, uploads: Mapping[int, Uploaded], retiring: Sequence[int] = ()
     ) -> Report:
@@ -83,6 +102,8 @@ class Closing:
             tuple(history.recoveries),
             gang,
             tuple(history.retired),
+            self._live.stragglers,
+            self._live.timeline(),
         )
 
     def _uploads_of_leavers(self) -> dict[int, Uploaded]:

@@ -15,6 +15,8 @@ from batchgang_runtime.coordinator.generation import Generation, Tally
 from batchgang_runtime.coordinator.inbox import Inbox
 from batchgang_runtime.coordinator.join import gather_nodes
 from batchgang_runtime.coordinator.lineup_file import keep_lineup_in_s3
+from batchgang_runtime.coordinator.live import Live
+from batchgang_runtime.coordinator.live_file import keep_in_file, keep_in_s3
 from batchgang_runtime.coordinator.pool import Pool
 from batchgang_runtime.coordinator.progress import Progress
 from batchgang_runtime.coordinator.recovery import Recoveries
@@ -54,11 +56,10 @@ class Coordinator:
         everyone = Layout.main_first(own.nodes, own.main_node, own.ranks_per_node).nodes
         self._progress = progress = Progress(self._new_generation(0, Tally(), everyone))
         self._stack_requests = StackRequests(console, lambda: progress.generation.stacks())
-        self._inbox = Inbox(
-            progress, pool, transfers, checkpoints, self._stack_requests.print_stacks
-        )
-        self._closing = Closing(job, program, progress, pool, self._recoveries, transfers)
-        self._enter = progress.states.enter
+        self._live = live = Live(job, console, progress, pool)
+        listeners = self._stack_requests.print_stacks, live.uses.on_sample
+        self._inbox = Inbox(progress, pool, transfers, checkpoints, *listeners)
+        self._closing = Closing(job, program, progress, pool, self._recoveries, transfers, live)
         self._phase_began = now()
         self._can_recover = False  # not from trouble that cut the gang's forming short
 
@@ -77,16 +78,28 @@ class Coordinator:
             if job.place and job.size.is_flexible:
                 keeping = keep_lineup_in_s3(self._lineup, s3, job.place, job.hello.attempt)
                 services.enter_context(running(keeping))
+            if path := job.live_file:
+                interval_s = self._live.interval_s
+                services.enter_context(running(keep_in_file(self._live.snapshot, path, interval_s)))
+                if job.place:
+                    services.enter_context(running(keep_in_s3(path, s3, job.place, interval_s)))
             await self._prepare()
             verdict = await self._run_with_recoveries()
             self._enter(State.UPLOADING)
             report = await self._closing.run(verdict)
+            if self._closing.wants_hold(report.verdict):
+                self._enter(State.HOLDING)
+                await self._closing.hold(report.verdict)
         self._enter(State.FINISHED)
         end = report.verdict
         finish = Finish(end.outcome.value, end.exit_code, end.summary, end.cause.value)
         roster.broadcast(finish, self._gang.generation, roster.connected)
         await roster.close()
         return report
+
+    def _enter(self, state: State) -> None:
+        self._progress.states.enter(state)
+        self._live.note_phase(state)
 
     def _new_generation(self, number: int, tally: Tally, nodes: Sequence[int]) -> Generation:
         gang, pool = Gang(number, nodes, self._job, self._roster, self._program.console), self._pool
@@ -126,6 +139,10 @@ class Coordinator:
                 return judge_generation(generation.record())
             number = generation.gang.generation + 1
             progress.generation = self._new_generation(number, start.tally, start.nodes)
+            if self._recoveries.have_trained and (
+                done := self._recoveries.so_far(progress.generation)
+            ):
+                self._live.note_recovery(done[-1])
 
     async def _run_once(self, generation: Generation) -> Verdict:
         gang, job, progress = generation.gang, self._job, self._progress
@@ -137,7 +154,9 @@ class Coordinator:
         if not gang.troubled and not job.bench:
             self._enter(State.TRAINING)
             self._announce_gang()
-            await generation.train(progress.check.p2p_limit if progress.check else None)
+            with running(self._live.watch_training()):
+                await generation.train(progress.check.p2p_limit if progress.check else None)
+            self._live.note_training(generation.trained_node_s())
         self._enter(State.STOPPING)
         verdict = await generation.stop(self._closing.save_early)
         return await generation.compare_files(verdict, self._transfers.working_folders)

@@ -220,6 +220,13 @@ class Generation:
         waited_s = stall.waited_s if stall and self._hangs.has_hung else 0.0
         return min(blame.first_trouble_at(gang.events), gang.troubled_at - waited_s)
 
+    def trained_node_s(self) -> float:
+        """For when `train` has returned."""
+        if self.ranks_met_at is None:
+            return 0.0
+        ended_at = self.trouble_began_at() if self.gang.troubled else now()
+        return max(ended_at - self.ranks_met_at, 0.0) * len(self.gang.nodes)
+
     def as_failure(self, verdict: Verdict, *, saved: bool, has_checkpoints: bool) -> Failure:
         signature = failure_signature(verdict, self.gang.events, self._hangs.stall)
         collectives = max((each.issued for each in self._last_survey.views), default=0)

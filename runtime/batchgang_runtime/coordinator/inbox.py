@@ -7,7 +7,7 @@ from batchgang_runtime.coordinator.checkpoints import Checkpoints
 from batchgang_runtime.coordinator.generation import Generation
 from batchgang_runtime.coordinator.pool import Pool
 from batchgang_runtime.coordinator.progress import Progress
-from batchgang_runtime.coordinator.states import CLOSING, OUTLIVES_A_GENERATION
+from batchgang_runtime.coordinator.states import CLOSING, OUTLIVES_A_GENERATION, State
 from batchgang_runtime.coordinator.transfers import Transfers
 from batchgang_runtime.diagnosis import blame, verdicts
 from batchgang_runtime.diagnosis.events import Event, Fault, NodeLost, NodeSignalled
@@ -15,6 +15,7 @@ from batchgang_runtime.model.verdict import Verdict
 from batchgang_runtime.protocol.control import Hello, Kill, Signalled
 from batchgang_runtime.protocol.files import MarkSought, Prepared, Problem, Staged, Uploaded
 from batchgang_runtime.protocol.hangs import StacksWanted
+from batchgang_runtime.protocol.samples import NodeSample
 from batchgang_runtime.protocol.spares import Retired
 from batchgang_runtime.protocol.wire import Envelope, Message
 from batchgang_runtime.system.tasks import now
@@ -28,12 +29,14 @@ class Inbox:
         transfers: Transfers,
         checkpoints: Checkpoints,
         print_stacks: Callable[[], None],
+        on_sample: Callable[[int, NodeSample], None],
     ) -> None:
         self._progress = progress
         self._pool = pool
         self._transfers = transfers
         self._checkpoints = checkpoints
         self._print_stacks = print_stacks
+        self._on_sample = on_sample
         self._main_node = progress.gang.own.node
         self._interrupts = 0
         self._warned_of: set[str] = set()
@@ -58,6 +61,10 @@ class Inbox:
 
     def on_message(self, node: int, envelope: Envelope) -> None:
         message, gang, states = envelope.message, self._progress.gang, self._progress.states
+        if isinstance(message, NodeSample):  # it wakes nobody, and one that is late is dropped
+            if envelope.generation == gang.generation and states.state is State.TRAINING:
+                self._on_sample(node, message)
+            return
         is_of_the_job = isinstance(message, OUTLIVES_A_GENERATION)
         if node not in gang.members:
             # What else a node says as it leaves, or a spare as the job ends, no longer matters.

@@ -7,8 +7,8 @@ from dataclasses import replace
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.lineup import Recovery
 from batchgang_runtime.model.options import JobOptions
-from batchgang_runtime.model.phrases import count, numbered
-from batchgang_runtime.model.verdict import Outcome, Verdict, render_evidence
+from batchgang_runtime.model.phrases import count, duration, numbered
+from batchgang_runtime.model.verdict import Outcome, Verdict, render, render_evidence
 from batchgang_runtime.protocol.control import Hello
 
 _LISTED_NODES = 16
@@ -92,6 +92,18 @@ def stopping(first_view: Verdict, only_echoes: bool, grace_s: float) -> str:
     if first_view.outcome is Outcome.STOPPED and first_view.exit_code == 128 + signal.SIGINT:
         text += " or at the next Ctrl-C"
     return text
+
+
+def holding(verdict: Verdict, job_id: str, nodes: int, hold_s: float, is_submitted: bool) -> str:
+    node = verdict.culprits[0].node if verdict.culprits else 0
+    how_to_end = f"batchgang cancel {job_id}" if is_submitted else "Ctrl-C"
+    cost = f", which bills up to {nodes * hold_s / 3600:.3g} node-hours" * is_submitted
+    return (
+        f"{render(verdict)}\n"
+        f"holding {count(nodes, 'node')} for {duration(hold_s)}{cost}\n"
+        f"  look around: batchgang shell {job_id} --node {node}\n"
+        f"  end it now:  {how_to_end}"
+    )
 
 
 def _account(verdict: Verdict) -> str:

@@ -21,6 +21,7 @@ class State(Enum):
     TRAINING = "training"  # the command runs
     STOPPING = "stopping"  # nodes end the processes of the check or of the command
     UPLOADING = "uploading"  # nodes upload their outputs, and the report is saved
+    HOLDING = "holding"  # the job has failed, and --hold-on-failure keeps its nodes
     FINISHED = "finished"  # nodes have been told the verdict
 
 
@@ -38,7 +39,8 @@ _MOVES: dict[State, set[State]] = {
         State.STOPPING,
         State.UPLOADING,
     },
-    State.UPLOADING: {State.FINISHED},
+    State.UPLOADING: {State.HOLDING, State.FINISHED},
+    State.HOLDING: {State.FINISHED},
     State.FINISHED: set(),
 }
 
@@ -48,9 +50,9 @@ OUTLIVES_A_GENERATION = (Prepared, MarkSought, Signalled, StacksWanted, Uploaded
 
 # In these no node waits for another, so one can leave without a stop of the rest.
 FORMING = (State.JOINING, State.PREPARING, State.STAGING)
-CLOSING = (State.UPLOADING, State.FINISHED)
+CLOSING = (State.UPLOADING, State.HOLDING, State.FINISHED)
 
-_ENDING = {State.STOPPING, State.UPLOADING, State.FINISHED}  # trouble can overtake an answer
+_ENDING = {State.STOPPING, *CLOSING}  # trouble can overtake an answer
 _WHILE_RANKS_LIVE = {State.TRAINING, State.STOPPING}
 _EXPECTED: dict[type[Message], set[State]] = {
     Prepared: {State.JOINING, State.PREPARING, *_ENDING},

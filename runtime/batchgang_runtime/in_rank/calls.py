@@ -54,6 +54,9 @@ def awaits_work(stack: Sequence[FrameType]) -> bool:
 
 def may_be_held_by_gloo(stack: Sequence[FrameType]) -> bool:
     """Unlike NCCL's, an operation of gloo holds a thread only where that asks for its result."""
-    if not stack or any(each in stack[-1].f_code.co_filename for each in _WHERE_TORCH_WAITS):
-        return True
-    return is_in_backward(stack) or awaits_work(stack)
+    return not stack or is_where_torch_waits(stack) or awaits_work(stack)
+
+
+def is_where_torch_waits(stack: Sequence[FrameType]) -> bool:
+    file = stack[-1].f_code.co_filename if stack else ""
+    return is_in_backward(stack) or any(each in file for each in _WHERE_TORCH_WAITS)

@@ -2,16 +2,17 @@
 
 import contextlib
 import os
+import select
 import socket
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from batchgang_runtime.protocol import wire
 
 _SEND_TIMEOUT_S = 5
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
-_Socket = socket.socket  # before gevent or the like replaces it
+_Socket, _poll = socket.socket, select.poll  # before gevent or the like replaces them
 
 
 class Channel:
@@ -32,11 +33,17 @@ class Channel:
             # The first newline ends whatever a failed send or a stack dump left unfinished.
             connection.sendall(b"\n" + wire.to_json(message) + b"\n", _NO_SIGPIPE)
 
-    def receive(self) -> Iterator[wire.Message]:
-        """Ends when the agent or the descriptor is gone."""
-        rest = b""
+    def receive(self, meanwhile: Callable[[], float | None]) -> Iterator[wire.Message]:
+        """Ends when the agent or the descriptor is gone.
+
+        `meanwhile` returns the seconds after which it wants to be called again.
+        """
+        rest, poll = b"", _poll()
+        poll.register(self.fd, select.POLLIN)
         with contextlib.suppress(OSError):
             while True:
+                if (pause_s := meanwhile()) is not None and not poll.poll(pause_s * 1000):
+                    continue
                 with self._borrowed() as connection:
                     data = connection.recv(4096)
                 if not data:

@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -128,6 +128,19 @@ def read_recorders(
     if failed and latest and not waits:
         waits[""] = _wait_for(max(latest, key=lambda each: each["time_created_ns"]), members)
     return Reading(waits=tuple(waits.values())[:8], reached=reached)
+
+
+def backends_in_use() -> set[str]:
+    return _backend_names(groups) if (groups := _groups()) else set()
+
+
+def operations_so_far(backends: Collection[str]) -> tuple[int, bool] | None:
+    """Their number, and whether one is unfinished. None if no recorder tells."""
+    # What gloo does beside NCCL is no part of a step.
+    dumps = dump_recorders(set(backends) - {GLOO} or backends, entries=False)
+    statuses = [each for dump in dumps for each in dump.get("pg_status", {}).values()]
+    issued = sum(max(int(each["last_enqueued_collective"]), 0) for each in statuses)
+    return (issued, any(map(_is_behind, statuses))) if statuses else None
 
 
 def recorder_dump() -> bytes | None:

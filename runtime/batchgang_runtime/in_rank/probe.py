@@ -1,7 +1,7 @@
-"""The probe: a thread in a rank's process that sleeps until the agent asks what the rank is doing.
+"""The probe: a thread in a rank's process that tells the agent what the rank is doing.
 
-It wraps no collective and adds nothing to a training step. It must never break a job, so every
-way in from the script's own threads swallows its errors.
+It wraps no collective, and adds to a training step only the noting of its time. It must never
+break a job, so every way in from the script's own threads swallows its errors.
 """
 
 import _thread
@@ -14,6 +14,7 @@ import sys
 import threading
 import traceback
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
@@ -22,13 +23,17 @@ from batchgang_runtime.in_rank import calls, endings
 from batchgang_runtime.in_rank.channel import Channel
 from batchgang_runtime.in_rank.collectives import C10D, Collectives, recorder_dump
 from batchgang_runtime.in_rank.connections import Connections
+from batchgang_runtime.in_rank.frames import current_frames
 from batchgang_runtime.in_rank.imports import after_import, import_without_collecting
+from batchgang_runtime.in_rank.pace import count_steps
 from batchgang_runtime.in_rank.recorders import turn_on_old_recorder
+from batchgang_runtime.in_rank.sampler import Sampler
 from batchgang_runtime.model import stacks
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.variables import PROBE_JOINED
 from batchgang_runtime.protocol import probe
 from batchgang_runtime.protocol.probe import DEEP, GLANCE, Attached, Finalizing, Look, RankSample
+from batchgang_runtime.protocol.samples import Measure
 from batchgang_runtime.protocol.wire import Message
 
 _STACK_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else 0
@@ -48,6 +53,7 @@ class Probe:
         self._clean_ups = endings.CleanUps()
         self._connections = Connections()
         self._collectives = Collectives()
+        self._sampler = Sampler()
         self._looking = threading.Lock()
         self._served = threading.Event()
 
@@ -55,6 +61,7 @@ class Probe:
         """A `dormant` probe starts only if its process joins a process group."""
         after_import(C10D, self._watch_joins)
         after_import("torch.version", lambda module: turn_on_old_recorder(module.__version__))
+        after_import("torch", partial(count_steps, self._sampler.steps))
         import_without_collecting("torch")
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self._close)
@@ -70,6 +77,7 @@ class Probe:
     def _start(self) -> None:
         self._channel = channel = Channel(self._socket_path)
         self._main_thread, attached = threading.get_ident(), threading.Event()
+        self._sampler.watch(self._main_thread, threading.get_native_id())
         with contextlib.suppress(AttributeError):
             self._connections.install()
         # Unknown to `threading`, so that a script that joins or counts its threads never meets it.
@@ -85,18 +93,24 @@ class Probe:
             who = os.getpid(), thread, self._rank, self._world_size
             channel.send(Attached(*who, _STACK_SIGNAL, os.getppid()))
             attached.set()
-            for look in channel.receive():
+            for question in channel.receive(self._sampler.look_if_due):
                 with contextlib.suppress(Exception), self._looking:
-                    if isinstance(look, Look):
-                        self._answer(look)
+                    if isinstance(question, Look):
+                        self._answer(question)
+                    elif isinstance(question, Measure):
+                        self._tell(self._sampler.measure(self._rank))
+                    self._sampler.note_groups(has_peers=self._has_peers)
         self._served.set()
+
+    @property
+    def _has_peers(self) -> bool:
+        return self._world_size > 1 and not self._is_leaving
 
     def _answer(self, look: Look) -> None:
         with contextlib.suppress(Exception):
             if look.dump_to and (dump := recorder_dump()):
                 Path(look.dump_to).write_bytes(dump)
-        others = sys._current_frames()
-        del others[threading.get_ident()]  # a frame that holds itself keeps the script's alive too
+        others = current_frames()
         stack = stacks.walk(others.pop(self._main_thread, None))
         self._tell(self._sample(stack, look.depth, others))
 

@@ -24,6 +24,9 @@ FEATURES = (
     "idle_timeout",
     "spares",
     "min_nodes",
+    "live",
+    "shell",
+    "hold_on_failure",
 )
 
 # A job that needs a feature has version 2, so that the first release refuses it too.
@@ -86,6 +89,11 @@ class JobPlace:
     def streams_prefix(self) -> str:
         """Each start of a node leaves an empty `node-N/STREAM` here, to name its log."""
         return f"{self.prefix}log-streams/"
+
+    @property
+    def live_key(self) -> str:
+        """Of the latest attempt that has run for a few seconds."""
+        return f"{self.prefix}live.json"
 
     def report_key(self, attempt: int) -> str:
         return f"{self.prefix}attempt-{attempt}/report.json"

@@ -22,6 +22,7 @@ class NodeJob:
     scratch: Path
     place: JobPlace | None  # of a submitted job
     bench: BenchOptions | None  # in place of the command
+    live_file: Path | None = None  # where the main node keeps its snapshot
 
     @property
     def size(self) -> GangSize:

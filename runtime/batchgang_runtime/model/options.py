@@ -258,6 +258,12 @@ class JobOptions:
         "M",
         "With no spare left, go on with fewer nodes, down to M. The global batch then changes.",
     )
+    hold_on_failure: float = option(
+        0.0,
+        duration(0),
+        "TIME",
+        "After a failure and the uploads, keep the nodes this long, for `batchgang shell`.",
+    )
 
 
 @dataclass(frozen=True)

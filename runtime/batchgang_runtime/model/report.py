@@ -7,7 +7,16 @@ from typing import Any
 from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary
 from batchgang_runtime.model.lineup import Recovery
-from batchgang_runtime.model.verdict import NOT_SAVED, Cause, Culprit, Note, Outcome, Verdict
+from batchgang_runtime.model.timeline import Straggler, Timeline
+from batchgang_runtime.model.verdict import (
+    NOT_SAVED,
+    Cause,
+    Culprit,
+    Note,
+    Outcome,
+    Verdict,
+    render,
+)
 from batchgang_runtime.protocol.wire import read_record
 
 VERSION = 1
@@ -31,6 +40,15 @@ class Report:
     recoveries: tuple[Recovery, ...] = ()
     gang: tuple[int, ...] = ()  # the nodes that trained last, in the order of their ranks
     retired: tuple[int, ...] = ()  # the nodes whose hosts were told to leave the fleet
+    stragglers: tuple[Straggler, ...] = ()  # each as it was when it was first named
+    timeline: Timeline | None = None
+
+    @property
+    def time_use(self) -> str:
+        return self.timeline.describe_share() if self.timeline else ""
+
+    def render(self) -> str:
+        return render(self.verdict, self.time_use)
 
     def to_json(self) -> str:
         data = asdict(self)
@@ -58,7 +76,9 @@ class Report:
         recoveries = tuple(read_record(Recovery, each) for each in data.get("recoveries", ()))
         gang, retired = (tuple(map(int, data.get(name, ()))) for name in ("gang", "retired"))
         first = verdict, check, job_id, attempt, nodes, world_size, bench
-        return cls(*first, *later, warnings, recoveries, gang, retired)
+        stragglers = tuple(read_record(Straggler, each) for each in data.get("stragglers", ()))
+        timeline = read_record(Timeline, data["timeline"]) if data.get("timeline") else None
+        return cls(*first, *later, warnings, recoveries, gang, retired, stragglers, timeline)
 
 
 def _notes_in(data: dict[str, Any]) -> tuple[Note, ...]:

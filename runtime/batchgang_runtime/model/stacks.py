@@ -1,6 +1,7 @@
 """Python stacks as short text. The agent uses this too, for what faulthandler writes."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -56,15 +57,26 @@ def place_of(frames: Sequence[Frame]) -> str:
     return f"{frame.file.rpartition(os.sep)[2][-100:]}:{frame.line}" if frame else ""
 
 
+def place_in(stack: Sequence[FrameType]) -> str:
+    """As `place_of`, and quick where there is code of the user's own."""
+    own = next((each for each in reversed(stack) if is_own(each.f_code.co_filename)), None)
+    return place_of([as_frame(each) for each in ([own] if own else stack)])
+
+
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost of the user's own code, or the nearest thing to it."""
     own = [each for each in frames if has_own_code([each])]
-    installed = [each for each in frames if not _short(each.file).startswith(_PLUMBING)]
-    return (own or installed or frames)[-1] if frames else None
+    best = own or [each for each in frames if not _short(each.file).startswith(_PLUMBING)]
+    return (best or frames)[-1] if frames else None
 
 
 def has_own_code(frames: Iterable[Frame]) -> bool:
-    return any(not _LIBRARY.match(each.file) and "<frozen " not in each.file for each in frames)
+    return any(is_own(each.file) for each in frames)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_own(file: str) -> bool:
+    return not _LIBRARY.match(file) and "<frozen " not in file
 
 
 def _short(file: str) -> str:

@@ -156,10 +156,9 @@ def stopped(cause: Cause, summary: str, advice: str = "", evidence: str = "") ->
     return Verdict(Outcome.STOPPED, EXIT_STOPPED, summary, (), evidence, advice, cause)
 
 
-def render(verdict: Verdict) -> str:
+def render(verdict: Verdict, time_use: str = "") -> str:
     lines = [_heading(verdict.outcome) + verdict.summary, *render_evidence(verdict.evidence)]
-    if verdict.advice:
-        lines.append(verdict.advice)
+    lines += filter(None, [verdict.advice, time_use])
     if verdict.exit_code:
         lines.append(f"The job's exit code is {verdict.exit_code}.")
     return "\n".join(lines)

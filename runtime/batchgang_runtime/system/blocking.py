@@ -1,6 +1,7 @@
 """Touches a file system that may be stuck, without stopping this node's heartbeats."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -37,3 +38,22 @@ async def run_with_timeout(call: Callable[[], T], timeout_s: float = FILE_SYSTEM
         return await with_timeout(timeout_s, done)
     except asyncio.TimeoutError:
         raise OSError(f"the file system did not answer in {timeout_s:g} s") from None
+
+
+async def run_in_turn(turn: threading.Lock, call: Callable[[], T], timeout_s: float) -> T:
+    """For a call that comes again and again: while one is stuck, the next raises OSError."""
+    if not turn.acquire(blocking=False):
+        raise OSError("the file system has yet to answer")
+
+    def call_and_release() -> T:
+        try:
+            return call()
+        finally:
+            turn.release()
+
+    try:
+        return await run_with_timeout(call_and_release, timeout_s)
+    except RuntimeError as error:  # the job has used up the threads
+        with contextlib.suppress(RuntimeError):
+            turn.release()
+        raise OSError(error) from None

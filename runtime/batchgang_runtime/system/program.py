@@ -13,7 +13,7 @@ from batchgang_runtime.diagnosis import verdicts
 from batchgang_runtime.model import tags
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
-from batchgang_runtime.model.verdict import Cause, bad_input, failed, render
+from batchgang_runtime.model.verdict import Cause, bad_input, failed
 from batchgang_runtime.system.network.tcp import Network
 from batchgang_runtime.system.output.console import Console, open_standard_streams
 from batchgang_runtime.system.processes.children import Children
@@ -75,13 +75,13 @@ async def _run(
     try:
         report = await report_of(_unless_a_callback_fails(work(program)), console)
         await stop_family(children, StopLimits(0))
-        verdict = (await program.reports.save_final(report)).verdict
+        report = await program.reports.save_final(report)
     finally:
         children.close()
-    console.say(render(verdict), tags.VERDICT)
+    console.say(report.render(), tags.VERDICT)
     await console.flush()
     signals.close()
-    return verdict.exit_code
+    return report.verdict.exit_code
 
 
 async def _unless_a_callback_fails(work: Awaitable[Report]) -> Report:

@@ -23,6 +23,7 @@ def main(task: str, *arguments: str) -> None:
         "baseline": scan.write_baseline,
         "left-behind": scan.find_left_behind,
         "mirror": outputs.mirror,
+        "keep-copying": outputs.keep_copying,
         "put": outputs.put_file,
     }
     try:

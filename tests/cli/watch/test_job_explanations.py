@@ -9,12 +9,12 @@ from batchgang.aws.cluster import FleetInfo
 from batchgang.aws.identity import Caller
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.waiting import explain_unfinished
-from batchgang.watch.explain.words import duration
 from batchgang.watch.jobs.fetch import parse_report
 from batchgang.watch.jobs.find import choose_by_name
 from batchgang.watch.jobs.record import NodeRun, read_job
 from batchgang.watch.jobs.surroundings import Health, Surroundings
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.phrases import duration
 from batchgang_runtime.model.verdict import Outcome, Verdict, render
 from support.watched_jobs import a_job
 

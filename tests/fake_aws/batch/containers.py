@@ -76,6 +76,8 @@ class SimulatedHosts:
 
 
 class SimulatedContainer:
+    way_in = None
+
     def __init__(self, address, on_exit):
         self._on_exit = on_exit
         self.address = address
@@ -135,6 +137,7 @@ class Hosts:
             prefix = [*enter, *_DIE_WITH_SERVER, "env", "-C", root / "work"]
         command = [*prefix, *self._job.submission.container["command"]]
         container = Container(command, environ, root / "work", stream, address, unplug)
+        container.way_in = list(map(str, prefix)), container.environ, str(root / "work")
         self._stack.callback(container.kill)
         threading.Thread(target=_agree_to_retire, args=[root, container], daemon=True).start()
         return container
@@ -197,9 +200,10 @@ class Container:
         self.exit_code = None
         self._unplug = unplug
         self._mark = uuid.uuid4().hex
+        self.environ = {**environ, _MARK: self._mark}
         self._process = subprocess.Popen(
             command,
-            env={**environ, _MARK: self._mark},
+            env=self.environ,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -48,6 +48,10 @@ class Job:
         return resources.environment_of(self.tenant, self.region, self.submission.queue)
 
     @property
+    def ecs_cluster(self):
+        return self.environment["ecsClusterArn"].rpartition("/")[2]
+
+    @property
     def is_visible(self):
         return now_ms() >= self.created_at + self.plan.unseen_s * 1000
 

@@ -80,7 +80,9 @@ def _attempt(job, task):
 
 def _container(job, task):
     return present(
-        taskArn=f"arn:aws:ecs:{job.region}:{ACCOUNT}:task/{task.id}" if task.placed else None,
+        taskArn=f"arn:aws:ecs:{job.region}:{ACCOUNT}:task/{job.ecs_cluster}/{task.id}"
+        if task.placed
+        else None,
         exitCode=task.exit_code,
         reason=task.reason,
         logStreamName=task.stream and task.stream.name,

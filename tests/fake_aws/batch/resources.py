@@ -27,7 +27,7 @@ class Resources:
         environment = {
             **request,
             "computeEnvironmentArn": arn(region, f"compute-environment/{name}"),
-            "ecsClusterArn": f"arn:aws:ecs:{region}:{ACCOUNT}:cluster/AWSBatch-{uuid.uuid4()}",
+            "ecsClusterArn": f"arn:aws:ecs:{region}:{ACCOUNT}:cluster/AWSBatch-{name}-{uuid.uuid4()}",
             "status": "VALID",
             "statusReason": "ComputeEnvironment Healthy",
             "containerOrchestrationType": "ECS",

@@ -123,6 +123,17 @@ def _repository(asked):
     return [arn.replace(ACCOUNT, asked.parameters.get("registryId", ACCOUNT), 1)]
 
 
+def _cluster_and_task(asked):
+    return [asked.arn("cluster/", asked["cluster"]), asked["task"]]
+
+
+def _session(asked):
+    cluster, task, _ = asked["Target"].removeprefix("ecs:").rsplit("_", 2)
+    region = asked.call.region
+    document = f"arn:aws:ssm:{region}::document/{asked['DocumentName']}"
+    return [f"arn:aws:ecs:{region}:{ACCOUNT}:task/{cluster}/{task}", document]
+
+
 def _stack(asked):
     name = asked.parameters.get("StackName", "*")
     return [name if name.startswith("arn:") else asked.arn("stack/", f"{name}/{uuid.uuid4()}")]
@@ -247,6 +258,8 @@ _TABLE = {
     "batch:TerminateJob": _stop_job,
     "cloudformation:DescribeStacks": _on(_stack),
     "ecr:DescribeImages": _on(_repository),
+    "ecs:DescribeTasks": _on(lambda asked: asked["tasks"]),
+    "ecs:ExecuteCommand": _on(_cluster_and_task),
     "logs:DescribeLogStreams": _on(_log_stream),
     "logs:FilterLogEvents": _on(_log_stream),
     "logs:GetLogEvents": _on(_log_stream),
@@ -271,6 +284,7 @@ _TABLE = {
     "ssm:GetParameter": _on(_parameters),
     "ssm:GetParameters": _on(_parameters),
     "ssm:GetParametersByPath": _on(_parameters),
+    "ssm:StartSession": _on(_session),
     "sts:GetCallerIdentity": lambda asked: [],  # no policy can deny it
 }
 OPERATIONS = tuple(_TABLE)

@@ -55,7 +55,10 @@ class Rights:
 
 def _submitter_statements():
     policies = list(iam_backends[ACCOUNT]["aws"].managed_policies.values())
-    return _statements(_document(each) for each in policies if "SubmitterPolicy" in each.name)
+    own = (
+        each for each in policies if "SubmitterPolicy" in each.name or "ShellPolicy" in each.name
+    )
+    return _statements(map(_document, own))
 
 
 def _job_statements():

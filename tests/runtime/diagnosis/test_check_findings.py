@@ -12,6 +12,7 @@ from batchgang_runtime.model.fleet import Fleet
 from batchgang_runtime.model.nccl_settings import efas_to_use, harmful_settings, transport_variables
 from batchgang_runtime.protocol import check
 from batchgang_runtime.protocol.check import NodeFacts, RankNews, Traffic, TrialEnded
+from batchgang_runtime.system import efa_devices
 from batchgang_runtime.system.efa_devices import Devices, find_devices
 from batchgang_runtime.system.libraries import find_libraries
 from batchgang_runtime.workers.check import efa, facts, nvml
@@ -146,9 +147,9 @@ def test_devices_are_known_by_driver_and_counters_only_where_they_exist(tmp_path
     add_device(tmp_path, 1, counters={"tx_bytes": 10, "unresponsive_remote_events": 1})
     add_device(tmp_path, 2)
     assert find_devices(tmp_path) == Devices(2, ("uverbs0",))
-    before = efa.read_counters(tmp_path / "sys")
+    before = efa_devices.read_counters(tmp_path / "sys")
     set_counters(tmp_path, 1, {"tx_bytes": 500, "unresponsive_remote_events": 3})
-    after = efa.read_counters(tmp_path / "sys")
+    after = efa_devices.read_counters(tmp_path / "sys")
     assert efa.traffic_between(before, after) == {"rdmap1s0": Traffic(490, 2)}
 
 

@@ -277,12 +277,14 @@ class _Console:
         self.tag = tag
         self.text = ""
         self.warnings = []
+        self.on_warning = lambda _: None
 
     def say(self, text):
         self.text += f"{text}\n"
 
     def warn(self, text):
         self.say(tags.WARNING + text)
+        self.on_warning(text)
         self.warnings.append(text.partition("\n")[0])
 
     def write(self, fd, lines):

@@ -85,6 +85,9 @@ class _End:
     def is_closing(self):
         return self._closed
 
+    def get_write_buffer_size(self):
+        return sum(map(len, self._unsent))
+
     def write(self, data):
         self._unsent.append(data)
         self.flush()

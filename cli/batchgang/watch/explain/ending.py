@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from batchgang.watch.explain.children import FULL_DISK, FULL_DISK_ADVICE, with_childrens_faults
 from batchgang.watch.explain.reason_codes import blockage_in
-from batchgang.watch.explain.words import duration
 from batchgang.watch.jobs.record import HOST_LOST, OUT_OF_MEMORY, TIMED_OUT, Job, NodeRun
-from batchgang_runtime.model.phrases import describe_exit
+from batchgang_runtime.model.phrases import describe_exit, duration
 from batchgang_runtime.model.verdict import (
     EXIT_BAD_NODE,
     EXIT_MISCONFIGURED,

@@ -1,7 +1,9 @@
 """Where an attempt's time before training went. No I/O."""
 
-from batchgang.watch.explain.words import duration
+import math
+
 from batchgang.watch.jobs.record import Job
+from batchgang_runtime.model.phrases import duration
 from batchgang_runtime.model.report import Report
 
 _LABELS = {
@@ -26,17 +28,25 @@ def startup_seconds(job: Job, attempt: int, report: Report | None) -> dict[str, 
         starts_ms = [run.started_ms for run in job.runs_of(attempt) if run.started_ms]
         if 1 < len(starts_ms) == job.nodes:
             phases["children"] = (max(starts_ms) - main.started_ms) / 1000
-    own = report.startup if report and isinstance(report.startup, dict) else {}
-    phases |= {name: each for name, each in own.items() if isinstance(each, int | float)}
+    phases |= own_startup(report) if report else {}
     if "joining" in phases:  # the report counts it from the main node's start
         phases["joining"] -= phases.get("children", 0)
     return {name: round(max(seconds, 0), 3) for name, seconds in phases.items()}
 
 
+def own_startup(report: Report) -> dict[str, float]:
+    own = report.startup if isinstance(report.startup, dict) else {}
+    return {name: s for name, s in own.items() if isinstance(s, int | float) and 0 <= s < math.inf}
+
+
+def phase_label(name: str) -> str:
+    return _LABELS.get(name, name)
+
+
 def describe_startup(phases: dict[str, float]) -> list[str]:
     if not phases:
         return []
-    rows = {_LABELS.get(name, name): _exactly(seconds) for name, seconds in phases.items()}
+    rows = {phase_label(name): _exactly(seconds) for name, seconds in phases.items()}
     width = max(map(len, rows))
     return [
         f"Time before training: {_exactly(sum(phases.values()))}",

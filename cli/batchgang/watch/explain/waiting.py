@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from batchgang.watch.explain.children import by_reason
 from batchgang.watch.explain.reason_codes import blockage_in
-from batchgang.watch.explain.words import dollars, duration
+from batchgang.watch.explain.words import dollars
 from batchgang.watch.jobs.record import PLACED, Job
 from batchgang.watch.jobs.surroundings import Surroundings
-from batchgang_runtime.model.phrases import count, numbered
+from batchgang_runtime.model.phrases import count, duration, numbered
 
 _SUSPICIOUS_WAIT_MS = 10 * 60_000
 _NAMED_JOBS = 3

@@ -1,15 +1,4 @@
-"""Times and costs in words."""
-
-
-def duration(seconds: float) -> str:
-    """`45 s`, `12 min`, `3 h 5 min`, `2 d 4 h`."""
-    minutes, seconds = divmod(max(round(seconds), 0), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days or hours:
-        large, small = (f"{days} d", f"{hours} h") if days else (f"{hours} h", f"{minutes} min")
-        return large if small.startswith("0") else f"{large} {small}"
-    return f"{minutes} min" if minutes else f"{seconds} s"
+"""Costs in words."""
 
 
 def dollars(amount: float) -> str:

@@ -64,6 +64,14 @@ def load_job(aws: Aws, job_id: str, before: Job | None = None, limit_s: float = 
     return read_job(record, describe(aws, (f"{job_id}#{node}" for node in range(job.nodes))))
 
 
+def load_job_alone(aws: Aws, job_id: str) -> Job:
+    """Without its nodes, so one call does whatever its size."""
+    job = read_job(await_record(aws, job_id))
+    if not job.has_ended:
+        aws.known_jobs.add(job_id)
+    return job
+
+
 def await_record(aws: Aws, job_id: str, limit_s: float = math.inf) -> Record:
     is_known, began = job_id in aws.known_jobs, time.monotonic()
     limit_s = min(limit_s, _KNOWN_JOB_S if is_known else _UNKNOWN_JOB_S)

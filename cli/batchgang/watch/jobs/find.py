@@ -1,7 +1,7 @@
 """Which job is meant by an id, the start of one, a name, or nothing at all."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -37,33 +37,42 @@ _SEE_LS = "`batchgang ls` lists the jobs."
 _WHICH = "Give the id of the one that you mean:"
 _MOST_LISTED = 8
 
+Load = Callable[[Aws, str], Job]
 
-def find_job(aws: Aws, cluster: Cluster, wanted: str | None, *, to_cancel: bool = False) -> Job:
+
+def find_job(
+    aws: Aws,
+    cluster: Cluster,
+    wanted: str | None,
+    *,
+    to_cancel: bool = False,
+    load: Load = load_job,
+) -> Job:
     """A name means the caller's latest job of that name, else anyone's.
 
     `to_cancel` refuses whatever leaves doubt, as a cancelled job does not come back.
     """
     if wanted is not None and _ID.fullmatch(wanted):
-        return _by_id(aws, cluster, wanted)
+        return _by_id(aws, cluster, wanted, load)
     queues = cluster.queues
     if wanted is None:
-        return _load_known(aws, _latest(aws, cluster, to_cancel).id)
+        return _load_known(aws, _latest(aws, cluster, to_cancel).id, load)
     if _NAME.fullmatch(wanted):
         user = caller(aws)
         listed = with_the_unlisted(aws, queues, _own_newest(aws, cluster, user, wanted), wanted)
         if jobs := list(jobs_of(aws, (each for each in listed if each["jobName"] == wanted))):
-            return _load_known(aws, choose_by_name(jobs, user, to_cancel).id)
+            return _load_known(aws, choose_by_name(jobs, user, to_cancel).id, load)
     if _ID_START.fullmatch(wanted):
         matches = (each for each in newest_first(aws, queues) if each["jobId"].startswith(wanted))
         jobs = list(jobs_of(aws, islice(matches, _MOST_LISTED)))
         if len(jobs) > 1:
             raise ConfigError(f"several jobs' ids start with {wanted}", _choices(jobs))
         if jobs:
-            return _load_known(aws, jobs[0].id)
+            return _load_known(aws, jobs[0].id, load)
         if len(ids := ids_with_a_receipt(aws, cluster, wanted)) > 1:
             raise ConfigError(f"several jobs' ids start with {wanted}", "\n  ".join([_WHICH, *ids]))
         if ids:
-            return _by_id(aws, cluster, ids[0])
+            return _by_id(aws, cluster, ids[0], load)
     raise JobNotFoundError(
         f"cluster {cluster.name} has no job with the name or id {shorten(wanted, 140)!r}", _SEE_LS
     )
@@ -103,9 +112,9 @@ def fleet_of(cluster: Cluster, job: Job) -> FleetInfo | None:
     return next((fleet for fleet in cluster.fleets.values() if fleet.queue == job.queue), None)
 
 
-def _by_id(aws: Aws, cluster: Cluster, job_id: str) -> Job:
+def _by_id(aws: Aws, cluster: Cluster, job_id: str, load: Load) -> Job:
     try:
-        return load_job(aws, job_id)
+        return load(aws, job_id)
     except JobNotFoundError:
         if job_id in aws.known_jobs or not (receipt := read_receipt(aws, cluster, job_id)):
             raise
@@ -113,12 +122,12 @@ def _by_id(aws: Aws, cluster: Cluster, job_id: str) -> Job:
     # Batch counts its days from a job's end, and a job may run for weeks.
     if receipt.may_be_forgotten and all(job["jobId"] != job_id for job in unfinished(aws, queues)):
         return forgotten_job(aws, cluster, job_id, receipt)
-    return _load_known(aws, job_id)
+    return _load_known(aws, job_id, load)
 
 
-def _load_known(aws: Aws, job_id: str) -> Job:
+def _load_known(aws: Aws, job_id: str, load: Load = load_job) -> Job:
     aws.known_jobs.add(job_id)
-    return load_job(aws, job_id)
+    return load(aws, job_id)
 
 
 def _own_newest(aws: Aws, cluster: Cluster, user: Caller, name: str | None = None) -> list[Record]:

@@ -10,12 +10,12 @@ from batchgang.aws.identity import caller
 from batchgang.aws.session import Aws
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.reason_codes import blockage_in
-from batchgang.watch.explain.words import duration
 from batchgang.watch.jobs.fetch import newest_first, unfinished
 from batchgang.watch.jobs.find import fleet_of, jobs_of
 from batchgang.watch.jobs.record import Job, now_ms
 from batchgang.watch.terminal import Terminal, harmless
 from batchgang.watch.views.facts import job_facts
+from batchgang_runtime.model.phrases import duration
 
 _NEVER_WRAPS = 1000
 

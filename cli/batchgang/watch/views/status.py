@@ -8,20 +8,22 @@ from botocore.exceptions import ClientError
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.session import Aws
 from batchgang.watch.api import Ending, ending
+from batchgang.watch.explain.live import live_lines
 from batchgang.watch.explain.startup import describe_startup, startup_seconds
 from batchgang.watch.explain.waiting import explain_unfinished
-from batchgang.watch.explain.words import duration, usage
+from batchgang.watch.explain.words import usage
 from batchgang.watch.jobs.checkpoints import checkpoint_folder, own_folder
 from batchgang.watch.jobs.find import fleet_of
 from batchgang.watch.jobs.lineups import stored_lineup
+from batchgang.watch.jobs.live import Reading, read_live
 from batchgang.watch.jobs.record import Job, NodeRun, now_ms
 from batchgang.watch.jobs.surroundings import look_around, price_of
 from batchgang.watch.terminal import Terminal
 from batchgang.watch.views.facts import iso_time, job_facts
+from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.lineup import Lineup
-from batchgang_runtime.model.phrases import numbered
+from batchgang_runtime.model.phrases import duration, numbered
 from batchgang_runtime.model.variables import CHECKPOINT_DIR
-from batchgang_runtime.model.verdict import render
 
 _MOST_RECOVERIES = 5
 
@@ -35,6 +37,7 @@ class Status:
     hourly_price: float | None
     checkpoint_folder: str | None = None  # None without /shared, or if it cannot be told
     lineup: Lineup | None = None  # of a running job that can outlive a node
+    live: Reading | None = None
 
     def startup(self, attempt: int) -> dict[str, float]:
         report = next((end.reported for end in self.endings if end.attempt == attempt), None)
@@ -60,6 +63,7 @@ def read_status(aws: Aws, cluster: Cluster, job: Job) -> Status:
         price_of(aws, cluster, job) if node_hours else None,
         _checkpoint_folder(aws, cluster, job),
         _lineup(aws, job),
+        _live(aws, job),
     )
 
 
@@ -67,6 +71,13 @@ def _lineup(aws: Aws, job: Job) -> Lineup | None:
     if job.status != "RUNNING" or not job.place or not job.size.is_flexible:
         return None
     return stored_lineup(aws, job.place, job.attempt)
+
+
+def _live(aws: Aws, job: Job) -> Reading | None:
+    try:
+        return read_live(aws, job)
+    except (ClientError, ConfigError):  # the status can do without it
+        return None
 
 
 def _checkpoint_folder(aws: Aws, cluster: Cluster, job: Job) -> str | None:
@@ -99,7 +110,7 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
             ran = f" ran for {duration((main.stopped_ms - main.started_ms) / 1000)}"
         yield f"\nAttempt {end.attempt}{ran}:" if main else ""
         yield from describe_startup(status.startup(end.attempt))
-        yield render(end.verdict)
+        yield end.report.render()
     if not job.has_ended:
         running = job.status == "RUNNING" and job.started_ms
         ran = f" has run for {_since(job.started_ms or 0)}" if running else ""
@@ -107,6 +118,7 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
         yield from describe_startup(status.startup(job.attempt))
         yield from status.explanation
         yield from _describe(status.lineup) if status.lineup else ()
+        yield from live_lines(status.live) if status.live else ()
 
 
 def _describe(lineup: Lineup) -> Iterator[str]:
@@ -139,6 +151,7 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
         "lost_nodes": _lost(job.lost_runs(job.attempt)),
         "spares": job.size.spares,
         "lineup": asdict(status.lineup) if status.lineup else None,
+        "live": _live_facts(status.live) if status.live else None,
         "attempts": [
             {
                 "attempt": main.attempt,
@@ -154,6 +167,12 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
             for main, end in zip(job.attempts, status.endings, strict=False)
         ],
     }
+
+
+def _live_facts(reading: Reading) -> dict[str, object]:
+    snapshot = reading.snapshot
+    facts = {"phase": snapshot.phase, "age_s": reading.age_s, "hold_s": snapshot.hold_s}
+    return {**facts, **asdict(snapshot.gang), "stragglers": list(map(asdict, snapshot.stragglers))}
 
 
 def _lost(runs: list[NodeRun]) -> list[dict[str, object]]:

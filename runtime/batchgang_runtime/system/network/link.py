@@ -5,6 +5,7 @@ import math
 
 from batchgang_runtime.protocol import wire
 from batchgang_runtime.protocol.control import Heartbeat
+from batchgang_runtime.protocol.samples import NodeSample
 from batchgang_runtime.protocol.wire import Envelope, Message, ProtocolError
 from batchgang_runtime.system.tasks import now
 
@@ -43,8 +44,12 @@ class Link:
         self.peer_address = _host(writer.get_extra_info("peername"))
 
     def send(self, message: Message, generation: int = 0) -> None:
-        """Never waits: messages are few, and a peer that stops reading soon times out."""
-        self.send_encoded(wire.encode(message, generation))
+        """Never waits: messages are few, and a peer that stops reading soon times out.
+
+        A sample is dropped unless the way is clear, so that none stands before a heartbeat.
+        """
+        if not (isinstance(message, NodeSample) and self._has_backlog()):
+            self.send_encoded(wire.encode(message, generation))
 
     def send_encoded(self, frame: bytes) -> None:
         if not self._writer.is_closing():
@@ -110,6 +115,9 @@ class Link:
         if self._beat:
             self._beat.cancel()
         self._writer.close()
+
+    def _has_backlog(self) -> bool:
+        return self.has_been_silent or self._writer.transport.get_write_buffer_size() > 0
 
     def _note_own_pause(self) -> None:
         if now() - self._beat_at >= self._peer_timeout_s:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from batchgang_runtime.model import tags
 from batchgang_runtime.system.output.lines import tagged
@@ -31,6 +31,7 @@ class Console:
         plain = environ.get("NO_COLOR") or environ.get("TERM") == "dumb"
         self._colour = {fd: os.isatty(fd) and not plain for fd in self._writers}
         self.warnings: list[str] = []  # the first of them, for the report
+        self.on_warning: Callable[[str], None] = lambda _: None
         self._warned: set[str] = set()
 
     def say(self, text: str, tag: str | None = None) -> None:
@@ -39,6 +40,7 @@ class Console:
 
     def warn(self, text: str) -> None:
         self.say(tags.WARNING + text)
+        self.on_warning(text)
         if len(self.warnings) < _MOST_KEPT_WARNINGS:
             self.warnings.append(text.partition("\n")[0])
 

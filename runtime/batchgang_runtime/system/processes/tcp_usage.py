@@ -12,28 +12,39 @@ from batchgang_runtime.diagnosis.hangs.activity import Traffic
 # From linux/sock_diag.h, linux/inet_diag.h and linux/tcp.h.
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _INFO, _ESTABLISHED = 2, 1 << 1
-_HEADER, _SOCKET_BYTES, _INODE_AT, _BYTES_ACKED_AT = struct.Struct("IHHII"), 72, 68, 120
+_HEADER, _SOCKET_BYTES, _INODE_AT = struct.Struct("IHHII"), 72, 68
+_BYTES_ACKED_AT, _BUSY_TIME_AT = 120, 168  # followed by bytes_received, and by rwnd_limited
 
 
 def read_traffic(pids: Collection[int], except_port: int) -> Traffic:
     """On these processes' open connections; none where the kernel does not tell."""
-    moved = {inode: total for inode, ports, total in _owned(pids) if except_port not in ports}
+    moved = {
+        inode: sum(_figures(record, _BYTES_ACKED_AT))
+        for inode, ports, record in _owned(pids)
+        if except_port not in ports
+    }
     return Traffic(sum(moved.values()), frozenset(moved))
+
+
+def read_backlogs(pids: Collection[int]) -> dict[int, float]:
+    """By connection, the seconds in which it had data to send and the receiver had room for it."""
+    times_us = {inode: _figures(record, _BUSY_TIME_AT) for inode, _, record in _owned(pids)}
+    return {inode: (us[0] - us[1]) / 1e6 for inode, us in times_us.items() if us}
 
 
 def is_connected_to(pids: Collection[int], port: int) -> bool:
     return any(port in ports for _, ports, _ in _owned(pids))
 
 
-def _owned(pids: Collection[int]) -> Iterator[tuple[int, tuple[int, ...], int]]:
-    """Each connection's inode, its two ports and the bytes that it has moved."""
+def _owned(pids: Collection[int]) -> Iterator[tuple[int, tuple[int, ...], bytes]]:
+    """Each connection's inode, its two ports and the kernel's record of it."""
     owned = {inode for pid in pids for inode in _socket_inodes(pid)}
     for family in (socket.AF_INET, socket.AF_INET6) if owned else ():
         with contextlib.suppress(OSError, struct.error):
             for record in _connections(family):
                 [inode] = struct.unpack_from("I", record, _INODE_AT)
                 if inode in owned:
-                    yield inode, struct.unpack_from("!HH", record, 4), _bytes_moved(record)
+                    yield inode, struct.unpack_from("!HH", record, 4), record
 
 
 def _socket_inodes(pid: int) -> Iterator[int]:
@@ -61,14 +72,15 @@ def _connections(family: int) -> Iterator[bytes]:
                 at += _aligned(length)
 
 
-def _bytes_moved(record: bytes) -> int:
+def _figures(record: bytes, offset: int) -> tuple[int, ...]:
+    """Two neighbours in its tcp_info, or none if the kernel lacks them."""
     at = _SOCKET_BYTES
     while at < len(record):
         length, kind = struct.unpack_from("HH", record, at)
-        if kind == _INFO:
-            return int(sum(struct.unpack_from("QQ", record, at + 4 + _BYTES_ACKED_AT)))
+        if kind == _INFO and length >= 4 + offset + 16:
+            return struct.unpack_from("QQ", record, at + 4 + offset)
         at += _aligned(length)
-    return 0
+    return ()
 
 
 def _aligned(length: int) -> int:

@@ -11,7 +11,7 @@ from batchgang_runtime.model.fleet import HOST_SYS_DIR
 from batchgang_runtime.model.nccl_settings import efas_to_use
 from batchgang_runtime.protocol.check import NodeFacts
 from batchgang_runtime.system import efa_devices
-from batchgang_runtime.workers.check import efa, nvml
+from batchgang_runtime.workers.check import nvml
 from batchgang_runtime.workers.check.forks import Tell
 
 ROOT = Path("/")
@@ -42,7 +42,9 @@ def report_facts(backend: str, nodes: int, store_port: int, probe_port: int, tel
         unopenable_devices=devices.unopenable,
         memlock_bytes=memlock if 0 <= memlock < 2**53 else None,
         shm_bytes=min(shutil.disk_usage(shm).total, 2**52) if shm.is_dir() else None,
-        kernel_arguments=tuple(re.findall(r"\S*iommu\S*", efa.read_text(ROOT / "proc/cmdline"))),
+        kernel_arguments=tuple(
+            re.findall(r"\S*iommu\S*", efa_devices.read_text(ROOT / "proc/cmdline"))
+        ),
         has_iommu=has_iommu(ROOT),
         health=nvml.read_health(os.environ) if on_gpus else None,
     )
@@ -51,7 +53,7 @@ def report_facts(backend: str, nodes: int, store_port: int, probe_port: int, tel
 
 def instance_id(root: Path) -> str | None:
     """Nitro puts it in the firmware's tables, which spares a call to the metadata service."""
-    tag = efa.read_text(root / "sys/devices/virtual/dmi/id/board_asset_tag")
+    tag = efa_devices.read_text(root / "sys/devices/virtual/dmi/id/board_asset_tag")
     return tag if re.fullmatch("i-[0-9a-f]{8,17}", tag) else None
 
 

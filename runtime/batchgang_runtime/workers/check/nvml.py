@@ -1,4 +1,4 @@
-"""The health of this node's GPUs, from NVML. Whatever a GPU or driver lacks is skipped."""
+"""The health and use of this node's GPUs, from NVML. What a GPU or driver lacks is skipped."""
 
 import contextlib
 import ctypes
@@ -9,11 +9,13 @@ from typing import Any
 
 from batchgang_runtime.model.variables import VISIBLE_DEVICES
 from batchgang_runtime.protocol.check import GpuHealth
+from batchgang_runtime.protocol.samples import GpusInUse, GpuUse, Room
 from batchgang_runtime.protocol.training import GpusRead, Xid
 from batchgang_runtime.protocol.wire import Send
 
 _SLOWDOWNS = {0x8: "hardware", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
 _MOST_NVLINKS = 36
+_DIE_SENSOR = 0  # NVML_TEMPERATURE_GPU
 # Of nvmlReturn_t. Asking for a link that a GPU does not have is an invalid argument.
 _LACKING = (2, 3, 4, 13)  # invalid argument, not supported, no permission, no such function
 _BROKEN = {15: "is lost: it has fallen off the bus", 16: "needs a reset"}
@@ -57,6 +59,16 @@ def watch_xids(environ: Mapping[str, str], tell: Send) -> None:
                 tell(xid)
 
 
+def watch_use(environ: Mapping[str, str], tell: Send) -> None:
+    """Tells what the GPUs do every second, which is as long as NVML's own figures look back."""
+    with contextlib.suppress(Exception):
+        nvml: Any = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+        while True:
+            tell(GpusInUse(tuple(_Reading(nvml).uses(environ.get(VISIBLE_DEVICES, "")))))
+            time.sleep(1)
+
+
 class _Reading:
     def __init__(self, nvml: Any) -> None:
         self._nvml = nvml
@@ -91,6 +103,28 @@ class _Reading:
                 if (index := indexes.get(_address(event.device), -1)) >= 0:
                     yield Xid(index, int(event.eventData))
 
+    def uses(self, mask: str) -> Iterator[GpuUse]:
+        for index, gpu in self._gpus(mask):
+            rates = self._ask(index, "nvmlDeviceGetUtilizationRates", gpu)
+            memory = self._ask(index, "nvmlDeviceGetMemoryInfo", gpu)
+            milliwatts = self._ask(index, "nvmlDeviceGetPowerUsage", gpu)
+            yield GpuUse(
+                index,
+                None if rates is None else rates.gpu / 100,
+                None if memory is None else Room(int(memory.used), int(memory.total)),
+                None if milliwatts is None else milliwatts / 1000,
+                self._ask(index, "nvmlDeviceGetTemperature", gpu, _DIE_SENSOR),
+                self._slowdowns(index, gpu),
+            )
+
+    def _slowdowns(self, index: int, gpu: object) -> tuple[str, ...] | None:
+        reasons = self._ask(index, "nvmlDeviceGetCurrentClocksEventReasons", gpu)
+        if reasons is None:
+            reasons = self._ask(index, "nvmlDeviceGetCurrentClocksThrottleReasons", gpu)
+        if reasons is None:
+            return None
+        return tuple(sorted({name for bit, name in _SLOWDOWNS.items() if reasons & bit}))
+
     def _gpus(self, mask: str) -> Iterator[tuple[int, object]]:
         """NVML ignores the mask, but a GPU that the job does not use is not its concern."""
         entries = tuple(filter(None, map(str.strip, mask.split(","))))
@@ -113,10 +147,7 @@ class _Reading:
         if failed or pending:
             state = "could not be remapped" if failed else "await remapping, which needs a reset"
             self._faults.append(f"GPU {index} has bad memory rows that {state}")
-        reasons = ask("nvmlDeviceGetCurrentClocksEventReasons")
-        if reasons is None:
-            reasons = ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
-        if causes := sorted({name for bit, name in _SLOWDOWNS.items() if reasons & bit}):
+        if causes := self._slowdowns(index, gpu):
             self._doubts.append(f"GPU {index} is throttled ({', '.join(causes)})")
         return sum(bool(ask("nvmlDeviceGetNvLinkState", link)) for link in range(_MOST_NVLINKS))
 

@@ -27,6 +27,7 @@ from batchgang_runtime.protocol.check import (
     TrialEnded,
     TryPaths,
 )
+from batchgang_runtime.system import efa_devices
 from batchgang_runtime.system.network.ports import claim_port
 from batchgang_runtime.workers.check import efa, facts, paths, rank
 from batchgang_runtime.workers.check.forks import Fork, tell_through
@@ -91,7 +92,7 @@ class _Server:
         self._unread = b""
         self._ranks: list[Fork] = []
         self._logs: list[Path] = []
-        self._counters: efa.Counters = {}
+        self._counters: efa_devices.Counters = {}
         listener.setblocking(False)
         self._selector.register(0, selectors.EVENT_READ, self._on_orders)
         self._selector.register(listener, selectors.EVENT_READ, self._on_probe)
@@ -144,7 +145,7 @@ class _Server:
             self._tell(CheckProcessFailed(check.CRASHED, reason, evidence.text))
 
     def _begin(self, trial: Trial) -> None:
-        self._counters = efa.read_counters(facts.sys_folder())
+        self._counters = efa_devices.read_counters(facts.sys_folder())
         self._trials += 1
         for local_rank in range(trial.procs):
             name = f"trial-{self._trials}-{trial.task}-local-rank-{local_rank}"
@@ -167,6 +168,6 @@ class _Server:
             has_logs |= bool(text)
             if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
                 print(text, end="", file=sys.stderr, flush=True)
-        traffic = efa.traffic_between(self._counters, efa.read_counters(facts.sys_folder()))
+        traffic = efa.traffic_between(self._counters, efa_devices.read_counters(facts.sys_folder()))
         self._ranks, self._logs = [], []
         self._tell(TrialEnded(tuple(logs), traffic, has_logs))

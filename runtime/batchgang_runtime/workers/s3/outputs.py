@@ -39,6 +39,17 @@ def put_file(bucket: str, key: str, size: str) -> None:
         client("s3", patient=False).put_object(Bucket=bucket, Key=key, Body=body)
 
 
+def keep_copying(file: str, bucket: str, key: str, interval_s: str) -> None:
+    """Until it is killed. A copy that fails is dropped, as the next will be newer."""
+    s3, copied = client("s3", patient=False), None
+    while True:
+        with contextlib.suppress(Exception):
+            if (body := Path(file).read_bytes()) != copied:
+                s3.put_object(Bucket=bucket, Key=key, Body=body)
+                copied = body
+        time.sleep(float(interval_s))
+
+
 def mirror(
     plan: str, bucket: str, prefix: str, ledger_file: str, last_round_s: str
 ) -> dict[str, object]:
