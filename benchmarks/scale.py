@@ -12,6 +12,8 @@ from statistics import median
 
 import psutil
 
+from batchgang_runtime.model.live import LIVE_FILE
+from batchgang_runtime.protocol.samples import sample_interval_s
 from batchgang_runtime.system.processes.limits import allow_open_files
 from results import judge, machine, spread
 from simulated_nodes import PROCS, SimulatedNode, until_started
@@ -53,10 +55,8 @@ async def simulate(count: int, all_fail: bool) -> Run:
         for node in nodes if all_fail else nodes[-1:]:
             node.fail(PROCS if all_fail else 1)
         # Not reaped yet, so its CPU time can still be read; its memory cannot.
-        while found := re.search(
-            r"VmHWM:\s*(\d+)", Path(f"/proc/{watched.pid}/status").read_text()
-        ):
-            peak_kib = int(found[1])
+        while found := peak_kib_of(watched.pid):
+            peak_kib = found
             if time.monotonic() > failed_at + 60:
                 sys.exit(f"the main node did not end:\n{main.output}")
             await asyncio.sleep(0.01)
@@ -101,6 +101,37 @@ async def swap(count: int) -> tuple[float, float]:
         return max(node.started_at for node in nodes) - died_at, idle_percent
 
 
+async def watch(count: int, spares: int) -> tuple[float, float, float]:
+    """While every node sends samples: the main node's share of a core, its MiB, the snapshot's."""
+    total, interval_s = count + spares, sample_interval_s(count)
+    with tempfile.TemporaryDirectory() as folder, Gang(Path(folder)) as gang:
+        options, live = [*NO_CHECK, f"--procs={PROCS}", f"--spares={spares}"], Path(folder, "live")
+        more = {"prefix": USUAL_FILE_LIMIT, "env": {LIVE_FILE: str(live)}}
+        main = gang.node(0, total, ["sleep", "600"], *options, **more)
+        main.wait_for("waiting for")
+        watched = psutil.Process(main.process.pid)
+        nodes = [SimulatedNode(n, total, spares, sends_samples=True) for n in range(1, total)]
+        lives = asyncio.gather(*(node.live(gang.port) for node in nodes))
+        await asyncio.wait_for(until_started(nodes[: count - 1]), 60)
+        await asyncio.sleep(2 * interval_s)
+        cpu_before = sum(watched.cpu_times()[:2])
+        await asyncio.sleep(3 * interval_s)
+        percent = 100 * (sum(watched.cpu_times()[:2]) - cpu_before) / (3 * interval_s)
+        peak_mib, snapshot_mib = peak_kib_of(watched.pid) / 1024, live.stat().st_size / 2**20
+        main.process.terminate()
+        await asyncio.wait_for(lives, 60)
+        main.wait()
+        if {each["node"] for each in gang.report["stragglers"]} != {count - 1}:
+            sys.exit(f"the late node was not named:\n{main.output}")
+        return percent, peak_mib, snapshot_mib
+
+
+def peak_kib_of(pid: int) -> int:
+    """0 once it has ended."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) if found else 0
+
+
 def real_nodes_succeed(count: int) -> bool:
     with tempfile.TemporaryDirectory() as folder, Gang(Path(folder)) as gang:
         began = time.monotonic()
@@ -125,6 +156,12 @@ def main() -> int:
     swaps_s, loads = zip(*(asyncio.run(swap(1000)) for _ in range(arguments.rounds)), strict=True)
     print(f"1000 simulated nodes and a spare: a swap in {spread(swaps_s, ' s')}")
     print(f"  idle_percent   {spread(loads, '')}")
+    watching = [asyncio.run(watch(1000, spares)) for spares in (0, 1)]
+    for spares, (percent, peak_mib, snapshot_mib) in enumerate(watching):
+        print(
+            f"1000 simulated nodes that send samples, and {spares} spares: {percent:.1f}% of a "
+            f"core, {peak_mib:.0f} MiB, a snapshot of {snapshot_mib:.1f} MiB"
+        )
     largest = runs[1000, False] + runs[1000, True]
     growth = max(
         median(run.busy_cpu_s for run in runs[1000, all_fail])
@@ -140,6 +177,9 @@ def main() -> int:
             "the main node under 150 MiB": all(run.peak_mib < 150 for run in largest),
             "and under 10% of a core while idle": all(run.idle_percent < 10 for run in largest)
             and max(loads) < 10,
+            "with samples, under 15% of a core and 150 MiB": all(
+                percent < 15 and peak_mib < 150 for percent, peak_mib, _ in watching
+            ),
             f"ten times the nodes cost at most ten times the CPU ({growth:.1f}x)": growth <= 10,
             "the verdict stays under 20 lines": all(run.verdict_lines < 20 for run in largest),
             "the real nodes all succeed": real_nodes_succeed(arguments.real_nodes),

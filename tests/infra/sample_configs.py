@@ -90,6 +90,7 @@ OWN = config(
     },
     tags={"team": "vision"},
 )
+WITH_SHELL = config(access={"shell": True})
 WITH_LUSTRE = config(
     fleets={"gpu": fleet()},
     network=OWN_NETWORK,

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from sample_configs import KEY, OWN, ROOT, SECRET, STARTER, WITHOUT_SHARED
+from sample_configs import KEY, OWN, ROOT, SECRET, STARTER, WITH_SHELL, WITHOUT_SHARED
 from synthesis import ACCOUNT, needs_cdk, synthesize
 
 from fake_aws.iam.policy import Need, Policy, listed
@@ -141,7 +141,30 @@ def test_the_submitter_policy_has_every_call_that_the_command_makes():
     allowed = {action.lower() for each in statements for action in listed(each["Action"])}
     assert {"batch:submitjob", "batch:listjobs", "ecr:describeimages"} < made
     before_there_is_a_policy = {"ec2:describeaddresses", "ec2:describevpcs"}
-    assert made - allowed == before_there_is_a_policy
+    assert made - allowed == {*before_there_is_a_policy, "ssm:startsession"}  # the shell's
+
+
+def test_a_shell_has_a_policy_of_its_own_that_reaches_only_the_clusters_tasks():
+    assert not re.search("ssmmessages|ExecuteCommand", json.dumps(synthesize(STARTER).cluster.raw))
+    with_shell = synthesize(WITH_SHELL)
+    cluster, gpu = with_shell.cluster, with_shell.fleet("gpu")
+    assert gpu.container["EnableExecuteCommand"] is True
+    job_role = cluster.one("IAM::Policy", "JobRole")
+    assert allows(job_role, "ssmmessages:CreateControlChannel", "*") == ALWAYS
+    assert "ssm:StartSession" not in str(cluster.one("IAM::ManagedPolicy", "SubmitterPolicy"))
+    policy = cluster.one("IAM::ManagedPolicy", "ShellPolicy")
+    name = {"Fn::Select": [1, {"Fn::Split": ["/", gpu.environment.ref()]}]}
+    for resource, expected in [
+        (arn("ecs", f"task/AWSBatch-{name}-0a1b/2c3d"), ALWAYS),
+        (arn("ecs", f"cluster/{name}_Batch_0a1b"), ALWAYS),
+        (arn("ecs", "task/AWSBatch-another-0a1b/2c3d"), NEVER),
+        (arn("ec2", "instance/i-0a1b"), NEVER),
+        ("arn:aws:ssm:us-east-1::document/AWS-StartPortForwardingSessionToRemoteHost", NEVER),
+    ]:
+        for action in ("ecs:ExecuteCommand", "ssm:StartSession"):
+            assert allows(policy, action, resource) == expected, resource
+    statements = [each for p in (policy, job_role) for each in p["PolicyDocument"]["Statement"]]
+    assert all(is_action(action) for each in statements for action in listed(each["Action"]))
 
 
 def test_iam_knows_every_action_in_the_policies():

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from sample_configs import OWN, STARTER, WHOLE_CATALOG, WITH_LUSTRE
+from sample_configs import OWN, STARTER, WHOLE_CATALOG, WITH_LUSTRE, WITH_SHELL
 from synthesis import build, load_cdk, needs_cdk, synthesize
 
 pytestmark = needs_cdk
@@ -62,7 +62,11 @@ def test_cfn_lint_finds_nothing():
     from cfnlint.api import ManualArgs, lint
 
     config = ManualArgs(regions=["us-east-1"], ignore_checks=list(IGNORED_BY_CFN_LINT))
-    templates = [*synthesize(STARTER).templates, *synthesize(OWN).templates]
+    templates = [
+        *synthesize(STARTER).templates,
+        *synthesize(OWN).templates,
+        synthesize(WITH_SHELL).cluster,
+    ]
     templates += [synthesize(each).cluster for each in (WITH_LUSTRE, WHOLE_CATALOG)]
     assert [
         match for each in templates for match in lint(each.file.read_text(), config=config)

@@ -62,6 +62,7 @@ P4D = {
 }
 
 NVML = """
+from types import SimpleNamespace as Figures
 class NVMLError(Exception):
     def __init__(self, value, text): self.value, self.args = value, (text,)
 NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC = 1, 0
@@ -78,6 +79,10 @@ def nvmlDeviceGetUUID(gpu): return f"GPU-{gpu:08x}"
 def nvmlDeviceGetTotalEccErrors(gpu, kind, counter): return ask(gpu, "ecc")
 def nvmlDeviceGetRemappedRows(gpu): return ask(gpu, "rows")
 def nvmlDeviceGetCurrentClocksEventReasons(gpu): return ask(gpu, "reasons")
+def nvmlDeviceGetUtilizationRates(gpu): return Figures(gpu=ask(gpu, "use"))
+def nvmlDeviceGetMemoryInfo(gpu): return Figures(**dict(zip(("used", "total"), ask(gpu, "memory"))))
+def nvmlDeviceGetPowerUsage(gpu): return ask(gpu, "mW")
+def nvmlDeviceGetTemperature(gpu, sensor): return ask(gpu, "celsius")
 def nvmlDeviceGetNvLinkState(gpu, link): return int(link < ask(gpu, "links"))
 """
 

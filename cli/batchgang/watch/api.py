@@ -12,11 +12,13 @@ from batchgang.watch.explain.ending import attempt_verdict, without_a_report
 from batchgang.watch.explain.startup import startup_seconds
 from batchgang.watch.jobs.attempt_folders import stored_report
 from batchgang.watch.jobs.fetch import JobNotShownError, load_job, parse_report, poll_interval_s
+from batchgang.watch.jobs.live import read_live
 from batchgang.watch.jobs.patience import BRIEF_S, LONG_S, Patience
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.logs.events import Selection, job_events
 from batchgang.watch.logs.lines import LogLine
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import VARIABLES
 from batchgang_runtime.model.report import Report
 from batchgang_runtime.model.verdict import Verdict
 
@@ -52,6 +54,8 @@ def ending(aws: Aws, job: Job, attempt: int | None = None) -> Ending:
     Selection(attempt=attempt).check(job)
     attempt = attempt or job.attempt
     if not job.attempt_has_ended(attempt):
+        if held := _of_a_held_job(aws, job):
+            return held
         raise StillRunningError(
             f"job {job.short_id} is {job.status}, so attempt {attempt} has no verdict yet",
             f"`batchgang logs -f {job.short_id}` waits for it.",
@@ -62,6 +66,19 @@ def ending(aws: Aws, job: Job, attempt: int | None = None) -> Ending:
     if stored is None:
         verdict = without_a_report(job, verdict)
     return Ending(job, attempt, verdict, reported, stored)
+
+
+def _of_a_held_job(aws: Aws, job: Job) -> Ending | None:
+    """Its verdict is final, though Batch sees it run."""
+    if VARIABLES["hold_on_failure"] not in job.variables or not job.place:
+        return None
+    reading = read_live(aws, job)
+    if not reading or reading.snapshot.hold_s is None:
+        return None
+    key = job.place.report_key(reading.snapshot.attempt)
+    stored = aws.s3.get_object(Bucket=job.place.bucket, Key=key)["Body"].read()
+    reported = parse_report(stored)
+    return Ending(job, job.attempt, reported.verdict, reported, stored) if reported else None
 
 
 @aws_errors()

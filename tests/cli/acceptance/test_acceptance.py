@@ -43,15 +43,24 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
     aws.plan(time_scale=0.1)  # the timeout step then waits 6 s
     done = batchgang(*ACCEPT, "--yes", "--retire-host")
     assert done.returncode == 0 and done.stdout.endswith("PASSED\n"), done.stdout + done.stderr
-    assert statuses(aws) == ["passed"] * 9
+    assert statuses(aws) == ["passed"] * 10
     text = (aws.folder / "result.json").read_text()
     result = json.loads(text)
     assert not result["on_aws"] and result["steps"][0]["check"]["network_gb_s"] > 0
     jobs = [aws.describe(job) for job in aws.jobs()]
     limits = [(*job["timeout"].values(), job["retryStrategy"]["attempts"]) for job in jobs]
-    assert limits == [*[(1800, 1)] * 4, (1800, 2), (1800, 1), (60, 1), (60, 2), (1800, 2)]
-    timed_out, no_image = (step["observed"] for step in result["steps"][-3:-1])
+    assert limits == [
+        *[(1800, 1)] * 4,
+        (1800, 2),
+        (1800, 1),
+        (60, 1),
+        (60, 2),
+        (1800, 1),
+        (1800, 2),
+    ]
+    timed_out, no_image = (step["observed"] for step in result["steps"][-4:-2])
     assert timed_out["called_terminated"] is no_image["retried"] is True
+    assert len(result["steps"][-2]["claims"]) == 6  # with exec and forward
     caller, cluster = aws.client("sts").get_caller_identity(), aws.cluster
     private = [caller["Account"], jobs[0]["tags"]["batchgang:user"], "arn:", '"cpu"']
     private += [cluster[key] for key in ("name", "bucket", "vpc", "log_group")]
@@ -62,7 +71,7 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ((), r"\$0.34 per hour.*at most \$3.19 .*Pass --yes"),
+        ((), r"\$0.34 per hour.*at most \$3.56 .*Pass --yes"),
         (("--yes", "--nodes", 1), "at least 2"),
         (("--yes", "--nodes", 5), "allows 4"),
         (("--yes", "--fleet", "large", "--retire-host"), "keeps its bad hosts"),
@@ -85,9 +94,9 @@ def test_a_terminal_is_asked_and_exit_0_alone_is_no_pass(aws, batchgang, monkeyp
         keys.write(f"{typed}\n".encode())
         monkeypatch.setattr(sys, "stdin", stdin)
         done = batchgang(*ACCEPT)
-    assert "at most 18.8 node-hours" in done.stderr and "$" not in done.stderr
+    assert "at most 20.9 node-hours" in done.stderr and "$" not in done.stderr
     assert (done.returncode, len(aws.jobs())) == (1, jobs)
-    assert not jobs or statuses(aws) == ["failed", *["not run"] * 7]
+    assert not jobs or statuses(aws) == ["failed", *["not run"] * 8]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -97,7 +106,7 @@ def test_a_stop_cancels_the_job(aws, number):
     run.wait_for("bandwidth: RUNNING")
     run.signal(number)
     assert run.wait() == 130, run.output
-    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 8
+    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 9
 
 
 def test_a_job_whose_id_was_never_heard_is_cancelled_too(aws, batchgang, monkeypatch):

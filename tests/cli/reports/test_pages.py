@@ -14,6 +14,7 @@ from batchgang_runtime.model.bench import BenchResult
 from batchgang_runtime.model.check_summary import CheckSummary, Finding, NodeName, PairRate
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
+from batchgang_runtime.model.timeline import Mark, NodeTrack, Phase, Timeline
 from batchgang_runtime.model.verdict import Outcome, Verdict
 from batchgang_runtime.protocol.check import Row
 
@@ -43,6 +44,33 @@ def test_text_from_a_job_stays_text_and_the_page_needs_nothing_else():
     plain, marked_up = (tags(render_page(report(text=t), report(text=t))) for t in ("x", MARKUP))
     assert plain == marked_up
     assert not {"script", "link", "src", "href"} & {word for tag in plain for word in tag}
+
+
+def trained(text="fine", **changes):
+    tracks = tuple(NodeTrack(node, (None, 70, 99), (None, 90, 5)) for node in range(2))
+    phases = Phase(text, 0), Phase("training", 4), Phase("stopping", 14)
+    marks = Mark("warning", 9, text), Mark("recovery", 12, "Node 4 took over")
+    series = "step", (None, 2.0, 1.5), (None, 90, 5)
+    timeline = replace(Timeline(15, 3, 30, phases, marks, 5, *series, tracks), **changes)
+    return replace(report(), bench=None, startup={text: 3.5}, timeline=timeline)
+
+
+def test_a_jobs_timeline_is_drawn_with_its_warnings_and_recoveries():
+    page = render_page(trained())
+    assert "Training had 67% of the paid time" in page and "2 of the 3 nodes are shown" in page
+    assert "node 1 at 0:10: at work 99%" in page and "node 1 at 0:10: GPU use 5%" in page
+    assert "at 0:00" not in page  # nothing was measured then
+    assert page.count('<polyline class="curve" stroke') == 3  # pace, GPU use, and the check's
+    assert "0:12</span> Node 4 took over" in page and "Before training: 4 s" in page
+    assert [t for t in tags(render_page(trained(MARKUP))) if t[0] == "script"] == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"seconds": 0}, {"seconds": 90 * 86400}, {"pace": (0.0,)}, {"phases": (), "tracks": ()}],
+)
+def test_any_timeline_can_be_drawn(changes):
+    assert "The job over time" in render_page(trained(**changes))
 
 
 def test_the_line_rate_is_marked():

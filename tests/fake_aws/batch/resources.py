@@ -24,10 +24,11 @@ class Resources:
 
     def add_environment(self, region, request):
         name = request["computeEnvironmentName"]
+        cluster = f"AWSBatch-{name}-{uuid.uuid4()}"
         environment = {
             **request,
             "computeEnvironmentArn": arn(region, f"compute-environment/{name}"),
-            "ecsClusterArn": f"arn:aws:ecs:{region}:{ACCOUNT}:cluster/AWSBatch-{name}-{uuid.uuid4()}",
+            "ecsClusterArn": f"arn:aws:ecs:{region}:{ACCOUNT}:cluster/{cluster}",
             "status": "VALID",
             "statusReason": "ComputeEnvironment Healthy",
             "containerOrchestrationType": "ECS",

@@ -8,7 +8,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median, median_high, median_low
+from statistics import fmean, median, median_high, median_low
+from typing import NamedTuple
 
 from batchgang_runtime.diagnosis.use.evidence import Samples, evidence_by_node, starvation
 from batchgang_runtime.model.phrases import numbered
@@ -62,6 +63,13 @@ class _Usual:
         )
 
 
+class _Growth(NamedTuple):
+    """Of the work in one of a rank's steps, since it began."""
+
+    times: float
+    seconds: float
+
+
 class StragglerSearch:
     """One for each start of the ranks. It remembers how each rank began."""
 
@@ -79,12 +87,12 @@ class StragglerSearch:
             return []
         usual, of_nodes = _Usual.among(ranks), evidence_by_node(samples)
         is_pipeline = any(each.profile.is_pipeline for each in ranks)
-        growth = median(self._growth(each) for each in ranks) if len(ranks) > 2 else 1.0
+        usual_growth = _Growth(*map(median_low, zip(*map(self._growth, ranks), strict=True)))
         found = []
         for each in ranks:
             late = None if is_pipeline else _against_peers(each, usual)
             if is_pipeline or (late and _is_rank_0s_own_work(each, usual)):
-                late = self._against_its_start(each, usual, growth)
+                late = self._against_its_start(each, usual, usual_growth)
             if late:
                 evidence = _evidence(each, usual) + of_nodes.get(each.node, [])
                 found.append(Straggler(each.node, each.use.rank, *late, tuple(evidence)))
@@ -95,25 +103,26 @@ class StragglerSearch:
         profile, key = rank.profile, (rank.use.rank, rank.use.unit)
         if len(profile.step_s) >= _BASELINE_WINDOWS:
             best = self._baselines.setdefault(key, profile)
-            if profile.number <= WINDOWS and _step_s(profile) <= _step_s(best):
+            if profile.number <= WINDOWS and fmean(profile.step_s) <= fmean(best.step_s):
                 self._baselines[key] = profile
 
-    def _growth(self, rank: _Rank) -> float:
-        """Of the work in one of its steps."""
-        first = self._baselines[rank.use.rank, rank.use.unit]
-        return _work_s(rank.profile) / max(_work_s(first), 0.05 * _step_s(first), 1e-6)
+    def _growth(self, rank: _Rank) -> _Growth:
+        first, work_s = self._baselines[rank.use.rank, rank.use.unit], _work_s(rank.profile)
+        least_s = max(0.05 * _step_s(first), 1e-6)  # below which its work is mostly noise
+        return _Growth(max(work_s, least_s) / max(_work_s(first), least_s), work_s - _work_s(first))
 
     def _against_its_start(
-        self, rank: _Rank, usual: _Usual, usual_growth: float
+        self, rank: _Rank, usual: _Usual, usual_growth: _Growth
     ) -> tuple[float, str] | None:
         """For ranks whose work is uneven by design: only one that has slowed the gang is late."""
         now, first = rank.profile, self._baselines[rank.use.rank, rank.use.unit]
         before_s, step_s = _step_s(first), _step_s(now)
         if not before_s or not _in_most(each >= _LEAST_SLOWDOWN * before_s for each in now.step_s):
             return None
-        more_work_s = _work_s(now) - _work_s(first) - _lag_by_load(rank, usual) * step_s
+        growth = self._growth(rank)
+        more_work_s = growth.seconds - usual_growth.seconds - _lag_by_load(rank, usual) * step_s
         is_the_cause = more_work_s >= max((step_s - before_s) / 2, _LEAST_LAG * step_s)
-        if not is_the_cause or self._growth(rank) < _LEAST_OWN_SLOWDOWN * usual_growth:
+        if not is_the_cause or growth.times < _LEAST_OWN_SLOWDOWN * usual_growth.times:
             return None
         earlier = {line: share * before_s / step_s for line, share in first.lines.items()}
         return round(1 - before_s / step_s, 3), _line_beyond(now, earlier)
