@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 
@@ -162,3 +162,12 @@ def test_a_gang_that_slows_down_as_one_gets_a_warning_after_a_minute_and_names_n
 
 def test_a_drop_that_passes_is_no_slowdown():
     assert first_slowdown(sampled(lambda _, __, at: {MODEL: 0.3 if 30 < at < 75 else 0.1})) is None
+
+
+def test_a_second_script_is_not_held_to_the_pace_of_the_first():
+    def gang():
+        slower = with_extra(MODEL, 0.3, [1], work=stages)
+        first = islice(sampled(stages, is_pipeline=True), 8)
+        return chain(first, sampled(slower, is_pipeline=True))
+
+    assert first_named(gang()) is first_slowdown(gang()) is None

@@ -59,7 +59,10 @@ class SlowdownSearch:
     def _note(self, samples: Samples) -> None:
         uses = [use for node in sorted(samples) for use in samples[node].ranks if use.profile]
         unit = uses[0].unit if uses else self._unit
-        if unit != self._unit:
+        is_another_script = any(
+            use.profile and use.profile.number < self._number / 2 for use in uses[:1]
+        )
+        if unit != self._unit or is_another_script:
             self._unit, self._number, self._early, self._latest = unit, 0, [], deque()
         profiles = [use.profile for use in uses if use.profile and use.unit == unit]
         profiles = [each for each in profiles if each.step_s and each.waits]

@@ -75,6 +75,7 @@ class StragglerSearch:
 
     def __init__(self) -> None:
         self._baselines: dict[tuple[int, str], Profile] = {}  # by rank and unit
+        self._numbers: dict[tuple[int, str], int] = {}
 
     def late_ranks(self, samples: Samples) -> list[Straggler]:
         """The latest first."""
@@ -101,6 +102,9 @@ class StragglerSearch:
     def _note_start(self, rank: _Rank) -> None:
         """Its baseline is the best of its first profiles, as the very first steps are slow."""
         profile, key = rank.profile, (rank.use.rank, rank.use.unit)
+        if profile.number < self._numbers.get(key, 0):  # the command has gone on to another script
+            self._baselines.pop(key, None)
+        self._numbers[key] = profile.number
         if len(profile.step_s) >= _BASELINE_WINDOWS:
             best = self._baselines.setdefault(key, profile)
             if profile.number <= WINDOWS and fmean(profile.step_s) <= fmean(best.step_s):
