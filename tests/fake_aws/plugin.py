@@ -13,6 +13,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import termios
 import threading
 import time
 import tty
@@ -59,7 +60,7 @@ def run(token):
         argv = [*prefix, *shlex.split(token["command"])]
         os.execvpe(argv[0], argv, {**environ, "TERM": "xterm-256color"})
     if os.isatty(0):
-        tty.setraw(0)  # and it is never put back
+        tty.setraw(0, termios.TCSANOW)  # and it is never put back
     while not os.waitpid(pid, os.WNOHANG)[0]:
         for ready in select.select([0, terminal], [], [], 0.05)[0]:
             data = b""

@@ -138,7 +138,7 @@ def test_an_earlier_attempts_figures_are_not_shown(aws):
 
 def refusal(done):
     assert (done.returncode, done.stdout) == (78, ""), done.stderr
-    return done.stderr.splitlines()
+    return done.stderr.removeprefix("error: ").splitlines()
 
 
 def test_each_obstacle_gets_one_clear_line(aws, iam):

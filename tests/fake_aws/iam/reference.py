@@ -32,5 +32,7 @@ def is_action(action):
 
 def _fits(text, form):
     """A form has blanks, as in job/${JobId}."""
+    if ":document/" in form:  # AWS's own belong to no account
+        text = text.replace("::document/", ":aws:document/")
     pattern = ".+".join(map(re.escape, re.split(r"\$\{\w+\}", form)))
     return re.fullmatch(pattern, text, re.IGNORECASE) is not None

@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -179,9 +180,11 @@ def test_a_limit_on_peer_to_peer_reaches_the_ranks_of_the_check_and_of_the_comma
     in_memory, monkeypatch, tmp_path
 ):
     job = in_memory(1, gpus=2).start().until_training()
-    monkeypatch.setattr(machine, "RankGroup", lambda job, *_: job.environ)
+    monkeypatch.setattr(machine, "RankGroup", lambda job, *_: Mock(variables=job.environ))
+    monkeypatch.setattr(machine, "EntryOffer", Mock())
     order = replace(job.main.ranks.order, p2p_limit="off")
     real = machine.Machine(job.main.job, job.main.program)
     trial = Trial(GANG, 1, 0, 2, "127.0.0.1", 1, "off")
-    for seen in real.start_ranks(order, 0, "127.0.0.1", None), variables(trial, 0, tmp_path):
+    ranks = real.start_ranks(order, 0, "127.0.0.1", None)
+    for seen in ranks.variables, variables(trial, 0, tmp_path):
         assert (seen["NCCL_P2P_DISABLE"], seen.get("NCCL_P2P_LEVEL")) == ("1", None)

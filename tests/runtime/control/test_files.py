@@ -80,7 +80,8 @@ def test_a_success_is_stored_only_with_every_nodes_outputs(in_memory):
     assert all(node.s3.uploaded_at >= node.ranks.exited_at for node in job.nodes)
     assert job.main.ended_at > 500
     assert job.stored_report == job.report
-    assert len(job.stored_reports) == 1
+    early, final = (json.loads(each) | {"timeline": None} for each in job.stored_reports)
+    assert early == final  # but for the time that the upload took
 
 
 @pytest.mark.parametrize("mishap", ["refused", "killed"])

@@ -67,16 +67,20 @@ def test_a_line_of_100_mb_passes_whole_in_flat_memory(gang, through_local):
 
 @pytest.mark.parametrize("through_local", [False, True])
 def test_a_slow_reader_loses_nothing_and_delays_no_heartbeat(gang, through_local):
-    command = python("for i in range(60_000): print(i, 'x' * 100)")
+    flood = "\nfor i in range(60_000): print(i, 'x' * 100)"
+    command = python("open(f'ready{os.environ[\"RANK\"]}', 'w')" + WAIT_FOR_GO + flood)
     options = (command, *NO_CHECK, "--node-timeout", "3")
     if through_local:
         runs = [gang.local(2, *options, stdout=subprocess.PIPE)]
     else:
         runs = [gang.node(1, 2, *options, stdout=subprocess.PIPE), gang.node(0, 2, *options)]
     with runs[0].process.stdout as reader:
+        wait_until((gang.folder / "ready1").exists, "the rank")
+        before = memory_of(runs[0])
+        (gang.folder / "go").touch()
         first = reader.readline()
         time.sleep(5)
-        assert memory_of(runs[0]) < MEMORY_LIMIT
+        assert memory_of(runs[0]) - before < 3 * 2**20  # half of what one rank writes
         lines = [line for line in (first, *reader) if line.startswith(b"[rank 1]")]
     assert set(exit_codes(runs)) == {0}
     assert [int(line.split()[2]) for line in lines] == list(range(60_000))
