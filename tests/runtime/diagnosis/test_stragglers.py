@@ -134,7 +134,7 @@ def test_a_starved_rank_is_named_unless_the_whole_machine_is_loaded():
     [
         ({"gpus": (GpuUse(3, throttled=("thermal",)),)}, "GPU 3 throttled (thermal)"),
         ({"efa_faults": 2}, "a bad link: its EFAs count 2 faults"),
-        ({"sending": 0.8}, "a slow link: its data waits to be sent 80% of the time"),
+        ({"sending": 0.8}, "or its receiver's: its data waits 80% of the time"),
     ],
 )
 def test_a_nodes_hardware_is_evidence_for_a_late_rank_and_for_a_slow_gang(changes, said):

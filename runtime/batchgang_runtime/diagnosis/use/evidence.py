@@ -24,8 +24,8 @@ def evidence_by_node(samples: Samples) -> dict[int, list[str]]:
             evidence.append(f"a bad link: its EFAs count {count(sample.efa_faults, 'fault')}")
         if (sample.sending or 0) >= max(_BACKLOG, _BACKLOG_TIMES_USUAL * usual):
             evidence.append(
-                f"a slow link: its data waits to be sent {sample.sending:.0%} of the time, "
-                f"other nodes' {usual:.0%}"
+                f"a slow link, its own or its receiver's: its data waits {sample.sending:.0%} of "
+                f"the time, other nodes' {usual:.0%}"
             )
         if evidence:
             found[node] = evidence

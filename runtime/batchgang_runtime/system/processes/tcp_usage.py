@@ -27,8 +27,14 @@ def read_traffic(pids: Collection[int], except_port: int) -> Traffic:
 
 
 def read_backlogs(pids: Collection[int]) -> dict[int, float]:
-    """By connection, the seconds in which it had data to send and the receiver had room for it."""
-    times_us = {inode: _figures(record, _BUSY_TIME_AT) for inode, _, record in _owned(pids)}
+    """By connection, the seconds in which it had data to send and the receiver had room for it.
+
+    Only of those that carry the bulk: a small message counts until its delayed acknowledgement.
+    """
+    records = {inode: record for inode, _, record in _owned(pids)}
+    sent = {inode: sum(_figures(each, _BYTES_ACKED_AT)[:1]) for inode, each in records.items()}
+    bulk = max(sent.values(), default=0) / 2
+    times_us = {i: _figures(each, _BUSY_TIME_AT) for i, each in records.items() if sent[i] >= bulk}
     return {inode: (us[0] - us[1]) / 1e6 for inode, us in times_us.items() if us}
 
 
