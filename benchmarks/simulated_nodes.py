@@ -89,7 +89,17 @@ class SimulatedNode:
             waiting = 0.02 if self._hello.node == self._last_of_gang else 0.3
             lines = {f"model.py:{line}": (1 - waiting) / 8 for line in range(8)}
             windows = (0.5,) * WINDOWS, (waiting,) * WINDOWS
-            profile = Profile(WINDOWS + number, *windows, 2400, waiting, waiting, 0.01, lines)
+            profile = Profile(
+                WINDOWS + number,
+                *windows,
+                2400,
+                waiting,
+                waiting,
+                0.01,
+                lines,
+                False,
+                windows[0][-1],
+            )
             uses = [RankUse(rank, STEP, 40 * number, 2.0, waiting, 0.0, profile) for rank in ranks]
             self._send(full_sample(uses))
         if self._running:

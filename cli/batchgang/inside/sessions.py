@@ -15,6 +15,7 @@ from botocore.exceptions import ClientError
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.errors import AwsError, diagnose, error_code, is_denied
 from batchgang.inside.jobs import RUNNING, BatchJob, LocalJob
+from batchgang.inside.screen import node_in
 from batchgang.watch.jobs.fetch import describe
 from batchgang_infra.names import PORT_DOCUMENT
 from batchgang_runtime.model.errors import ConfigError
@@ -68,6 +69,8 @@ class LocalNodes:
         return [each.node for each in reading.snapshot.nodes if each.part in (IN_GANG, SPARE)]
 
     def enter(self, node: int, command: Sequence[str]) -> Session:
+        if node != self.main_node and (reading := self._job.look().reading):
+            node_in(reading.snapshot, node)
         node_program = [sys.executable, "-m", "batchgang_runtime"]
         arguments = entry_arguments(self._job.id, node, command)
         return Session([*node_program, *arguments], os.environ, is_remote=False)

@@ -26,6 +26,7 @@ class Glimpse(NamedTuple):
 @dataclass
 class _Window:
     step_s: float
+    mean_step_s: float
     looks: int = 0
     seconds: float = 0.0
     waiting_s: float = 0.0
@@ -67,10 +68,10 @@ class Profiler:
         latest_s = (self._earlier_s + lengths_s)[-max(len(lengths_s), _LEAST_STEPS) :]
         self._earlier_s, ordered = latest_s[-_LEAST_STEPS:], sorted(latest_s)
         if self.unit == STEP:
-            window = _Window(ordered[len(ordered) * 3 // 5])
+            window = _Window(ordered[len(ordered) * 3 // 5], mean_s)
             usual_s = window.step_s * _USUAL_SLACK
         else:  # a step may have several collectives, and their times are only those of the looks
-            window, usual_s = _Window(mean_s), ordered[len(ordered) * 3 // 4] * 2
+            window, usual_s = _Window(mean_s, mean_s), ordered[len(ordered) * 3 // 4] * 2
         while self._pending and self._pending[0].at < ends[-1]:
             glimpse = self._pending.popleft()
             if step := bisect_right(ends, glimpse.at):
@@ -98,4 +99,5 @@ class Profiler:
             round(sum(each.loading_s for each in windows) / seconds, 3),
             {line: round(lines_s[line] / seconds, 3) for line in largest},
             is_pipeline,
+            round(windows[-1].mean_step_s, 6),
         )

@@ -22,7 +22,8 @@ _INTERVAL_S = 0.05
 _MOST_OF_A_CORE = 0.005  # where a look is dear, there are fewer
 _LOADER = "torch/utils/data/"
 _PIPELINES = ("/distributed/pipelining/", "/pipeline_parallel/", "deepspeed/runtime/pipe/")
-_TRANSFERS = frozenset(("isend", "irecv", "batch_isend_irecv", "recv"))
+_TRANSFERS = frozenset(("isend", "irecv", "batch_isend_irecv"))
+_TORCHS_NAMES = frozenset(("dist", "distributed"))  # a pipe has a `recv` too
 _PROOF_OF_TRANSFERS = 10
 
 
@@ -107,9 +108,7 @@ class Sampler:
         if not only_gloo or is_asleep or not self._has_stepped:
             unfinished = self._has_unfinished(now)
         if not only_gloo:
-            self._is_pipeline |= any(
-                not _TRANSFERS.isdisjoint(names) for names in _own_names(stack)
-            )
+            self._is_pipeline |= any(map(_names_a_transfer, _own_names(stack)))
             return None if unfinished is None else bool(call) or unfinished
         if is_asleep and awaits_work:  # gloo records no isend and no irecv
             self._unrecorded_waits += -1 if unfinished else 1
@@ -144,3 +143,8 @@ def _kind_of(file: str) -> str:
 def _own_names(stack: Sequence[FrameType]) -> Iterator[tuple[str, ...]]:
     """A look seldom meets a call of NCCL's, but the code around it names it."""
     return (each.f_code.co_names for each in stack if stacks.is_own(each.f_code.co_filename))
+
+
+def _names_a_transfer(names: Sequence[str]) -> bool:
+    receives = "recv" in names and not _TORCHS_NAMES.isdisjoint(names)
+    return receives or not _TRANSFERS.isdisjoint(names)

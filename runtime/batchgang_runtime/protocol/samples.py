@@ -34,6 +34,7 @@ class Profile:
     loading: float  # the share in torch's data loader
     lines: dict[str, float] = field(default_factory=dict)  # the shares at work, the largest few
     is_pipeline: bool = False  # it is a stage of one, or sends to single peers as a stage does
+    mean_step_s: float = 0.0  # of all steps in the latest window
 
 
 @dataclass(frozen=True)

@@ -192,7 +192,7 @@ def test_a_local_job_is_found_from_another_terminal(gang):
     )
     assert batchgang(gang, "exec", "--", "no-such-program").returncode == 127
     assert batchgang(gang, "exec", "--", "sh", "-c", "kill -9 $$").returncode == 137
-    assert b"has not joined the job" in batchgang(gang, "exec", "--node", "5", "--", "true").stderr
+    assert b"has nodes 0 to 1" in batchgang(gang, "exec", "--node", "5", "--", "true").stderr
 
     words = "exec", "--", *python("print('pid', os.getpid(), flush=True); time.sleep(600)")
     stopped = gang.start([BIN / "batchgang", *words])

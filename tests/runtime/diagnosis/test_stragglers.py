@@ -108,6 +108,35 @@ def test_chance_names_nobody_among_many_ranks():
     assert first_named(sampled(jitter, 16, 8, exchange_s=0.05), minutes=2) is None
 
 
+def uneven_batches(seconds, spread, seed=0):
+    def work(rank, step, at):
+        draw = random.Random(f"{seed} {rank} {step}").uniform(-spread, spread)
+        return {MODEL: seconds * (1 + draw)}
+
+    return work
+
+
+@pytest.mark.parametrize(("nodes", "seconds", "spread"), [(8, 3, 0.3), (3, 1, 0.5), (3, 10, 0.5)])
+def test_chance_names_nobody_when_long_steps_are_uneven(nodes, seconds, spread):
+    assert first_named(sampled(uneven_batches(seconds, spread), nodes), minutes=30) is None
+
+
+def test_a_slow_rank_is_still_named_among_uneven_steps():
+    work = with_extra(MODEL, 0.9, [5], work=uneven_batches(3, 0.3))
+    assert [each.rank for each in first_named(sampled(work, 8), minutes=5)[1]] == [5]
+
+
+def test_each_nodes_first_rank_may_log():
+    assert first_named(sampled(with_extra(OWN_LINE, 0.03, [0, 2, 4]), 3, 2)) is None
+    assert first_named(sampled(with_extra(MODEL, 0.03, [2]), 3, 2))[1][0].rank == 2
+
+
+@pytest.mark.parametrize(("line", "ranks"), [(LOADER, range(3)), (LOADER, [0]), (MODEL, [2])])
+def test_stalls_in_only_some_steps_are_a_drop_in_the_pace(line, ranks):
+    _, slowdown = first_slowdown(sampled(with_extra(line, 1, ranks, every=4, from_s=40)))
+    assert "has dropped by 70%" in slowdown.warning
+
+
 def test_rank_0s_own_work_counts_once_it_slows_the_gang():
     _, [late], _ = first_named(sampled(with_extra(OWN_LINE, 0.03, [0], from_s=15)))
     assert (late.rank, late.place) == (0, OWN_LINE)
@@ -134,7 +163,7 @@ def test_a_starved_rank_is_named_unless_the_whole_machine_is_loaded():
     [
         ({"gpus": (GpuUse(3, throttled=("thermal",)),)}, "GPU 3 throttled (thermal)"),
         ({"efa_faults": 2}, "a bad link: its EFAs count 2 faults"),
-        ({"sending": 0.8}, "or its receiver's: its data waits 80% of the time"),
+        ({"sending": 0.8}, "a slow link, its own or its receiver's: its data waits 80%"),
     ],
 )
 def test_a_nodes_hardware_is_evidence_for_a_late_rank_and_for_a_slow_gang(changes, said):

@@ -18,7 +18,7 @@ _MOST_NODES_NAMED = 4
 
 @dataclass(frozen=True)
 class _Window:
-    step_s: float
+    step_s: float  # the mean, as a loader's workers or a stall may hold up only some steps
     waiting: float
     loading: float
 
@@ -65,12 +65,12 @@ class SlowdownSearch:
         if unit != self._unit or is_another_script:
             self._unit, self._number, self._early, self._latest = unit, 0, [], deque()
         profiles = [use.profile for use in uses if use.profile and use.unit == unit]
-        profiles = [each for each in profiles if each.step_s and each.waits]
+        profiles = [each for each in profiles if each.mean_step_s and each.waits]
         if not profiles or (number := max(each.number for each in profiles)) <= self._number:
             return
         self._number = number
         self._latest.append(
-            _typical([_Window(p.step_s[-1], p.waits[-1], p.loading) for p in profiles])
+            _typical([_Window(p.mean_step_s, p.waits[-1], p.loading) for p in profiles])
         )
         if len(self._latest) > _SLOW_WINDOWS:
             oldest = self._latest.popleft()

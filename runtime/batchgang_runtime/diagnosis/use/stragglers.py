@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, median, median_high, median_low
 from typing import NamedTuple
 
@@ -24,6 +25,9 @@ _BASELINE_WINDOWS = 2
 _LOADED_MACHINE = 0.03  # of most ranks' time, spent waiting for a core
 _ALSO_RUN_THERE = 0.02  # of their time, by the others
 _MOST_PEERS = 64  # whose lines are compared
+_WINDOW_S = 5.0  # at least
+_MOST_SCATTER = 0.2  # of the share that a rank waits in one step
+_MEMORY = 24  # windows, of a running mean
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class _Rank:
     node: int
     use: RankUse
     profile: Profile
+    has_chores: bool  # scripts give them to rank 0, or to each node's first
 
 
 @dataclass(frozen=True)
@@ -76,11 +81,14 @@ class StragglerSearch:
     def __init__(self) -> None:
         self._baselines: dict[tuple[int, str], Profile] = {}  # by rank and unit
         self._numbers: dict[tuple[int, str], int] = {}
+        self._lasting_lags: dict[int, tuple[int, float]] = {}  # by rank, with its latest window
+        self._scatter = 0.0
 
     def late_ranks(self, samples: Samples) -> list[Straggler]:
         """The latest first."""
         uses = [(node, use) for node, sample in samples.items() for use in sample.ranks]
-        profiled = [_Rank(node, use, use.profile) for node, use in uses if use.profile]
+        firsts = {0, *(each.ranks[0].rank for each in samples.values() if len(each.ranks) > 1)}
+        profiled = [_Rank(n, u, u.profile, u.rank in firsts) for n, u in uses if u.profile]
         for each in profiled:
             self._note_start(each)
         ranks = [each for each in profiled if _is_whole(each.profile)]
@@ -89,10 +97,11 @@ class StragglerSearch:
         usual, of_nodes = _Usual.among(ranks), evidence_by_node(samples)
         is_pipeline = any(each.profile.is_pipeline for each in ranks)
         usual_growth = _Growth(*map(median_low, zip(*map(self._growth, ranks), strict=True)))
-        found = []
+        scatter, found = self._note_scatter(ranks), []
         for each in ranks:
-            late = None if is_pipeline else _against_peers(each, usual)
-            if is_pipeline or (late and _is_rank_0s_own_work(each, usual)):
+            is_sure = self._is_beyond_chance(each, usual, scatter)
+            late = _against_peers(each, usual) if is_sure and not is_pipeline else None
+            if is_pipeline or (late and _does_chores(each, usual)):
                 late = self._against_its_start(each, usual, usual_growth)
             if late:
                 evidence = _evidence(each, usual) + of_nodes.get(each.node, [])
@@ -109,6 +118,24 @@ class StragglerSearch:
             best = self._baselines.setdefault(key, profile)
             if profile.number <= WINDOWS and fmean(profile.step_s) <= fmean(best.step_s):
                 self._baselines[key] = profile
+
+    def _note_scatter(self, ranks: Sequence[_Rank]) -> float:
+        """About the standard deviation of a window's waits. One change of level adds nothing."""
+        some = ranks[:: len(ranks) // _MOST_PEERS + 1]
+        latest = median(abs(b - a) for each in some for a, b in pairwise(each.profile.waits))
+        self._scatter += (latest - self._scatter) / (_MEMORY if self._scatter else 1)
+        return max(latest, self._scatter)
+
+    def _is_beyond_chance(self, rank: _Rank, usual: _Usual, scatter: float) -> bool:
+        """Long steps of uneven length give a profile few cases, and then a lag must last."""
+        own, (number, lasting) = rank.profile, self._lasting_lags.get(rank.use.rank, (0, 0.0))
+        if own.number != number:
+            lasting += (usual.waits[-1] - own.waits[-1] - lasting) / _MEMORY
+            self._lasting_lags[rank.use.rank] = own.number, lasting
+        steps = max(_WINDOW_S / max(_step_s(own), 1e-6), 1)  # in a window
+        chance = _STANDARD_ERRORS * min(scatter, _MOST_SCATTER / math.sqrt(steps))
+        is_plain = usual.waiting - own.waiting >= chance / math.sqrt(WINDOWS)
+        return is_plain or lasting >= max(_LEAST_LAG, chance / math.sqrt(2 * _MEMORY))
 
     def _growth(self, rank: _Rank) -> _Growth:
         first, work_s = self._baselines[rank.use.rank, rank.use.unit], _work_s(rank.profile)
@@ -173,9 +200,9 @@ def _lag_by_load(rank: _Rank, usual: _Usual) -> float:
     return max((rank.use.starved or 0.0) - usual.starved, 0.0)
 
 
-def _is_rank_0s_own_work(rank: _Rank, usual: _Usual) -> bool:
-    """Such as logging at every step, in lines that no other rank runs."""
-    if rank.use.rank != 0 or rank.profile.loading - usual.loading >= _LEAST_LAG / 2:
+def _does_chores(rank: _Rank, usual: _Usual) -> bool:
+    """Such as logging at every step, in lines that the other ranks do not run."""
+    if not rank.has_chores or rank.profile.loading - usual.loading >= _LEAST_LAG / 2:
         return False
     lines = rank.profile.lines.items()
     alone = sum(share for line, share in lines if usual.lines.get(line, 0) < _ALSO_RUN_THERE)
