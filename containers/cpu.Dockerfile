@@ -22,7 +22,7 @@ RUN sh /opt/batchgang-scripts/install_torch.sh +cpu
 
 COPY containers/extras /opt/batchgang-extras
 RUN sh /opt/batchgang-scripts/install_extras.sh /opt/batchgang-extras && \
-    sh /opt/batchgang-scripts/install_helpers.sh boto3 awscrt
+    sh /opt/batchgang-scripts/install_helpers.sh boto3 awscrt uv
 
 # A base's choice would be the dead-end ecs-eth0 on Batch. When these are empty, the runtime picks.
 ENV NCCL_SOCKET_IFNAME="" GLOO_SOCKET_IFNAME=""

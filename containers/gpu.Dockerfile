@@ -32,7 +32,7 @@ RUN sh /opt/batchgang-scripts/install_nvcc.sh
 
 COPY containers/extras /opt/batchgang-extras
 RUN sh /opt/batchgang-scripts/install_extras.sh /opt/batchgang-extras && \
-    sh /opt/batchgang-scripts/install_helpers.sh boto3 awscrt nvidia-ml-py && \
+    sh /opt/batchgang-scripts/install_helpers.sh boto3 awscrt nvidia-ml-py uv && \
     python /opt/batchgang-scripts/link_libraries.py /opt/batchgang-env/cuda && \
     echo /opt/batchgang-env/cuda >/etc/ld.so.conf.d/000_batchgang.conf && \
     ldconfig

@@ -17,6 +17,7 @@ import boto3
 from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import AwsError, aws_errors
 from batchgang.notices import Notices
+from batchgang.submit.defaults import with_commands_defaults
 from batchgang.submit.plan import plan_job
 from batchgang.submit.resume import continuing
 from batchgang.submit.send import SubmitInDoubtError, send_job
@@ -47,6 +48,13 @@ __all__ = [
 _log = logging.getLogger("batchgang")
 
 
+class _Default(int):
+    """Tells a value that was left out from the same one given."""
+
+
+_ONE_BY_DEFAULT = _Default(1)
+
+
 class Client:
     """The cluster is found as the command finds it. `job` is an id, the start of one, or a name."""
 
@@ -64,7 +72,7 @@ class Client:
         command: Sequence[str],
         *,
         fleet: str | None = None,
-        nodes: int = 1,
+        nodes: int = _ONE_BY_DEFAULT,
         name: str | None = None,
         folder: str | Path | None = ".",
         env: Mapping[str, str] | None = None,
@@ -83,7 +91,7 @@ class Client:
             raise ConfigError("no command to run", "Give one like ['python', 'train.py'].")
         spec = JobSpec(
             command,
-            nodes=nodes,
+            nodes=1 if nodes is _ONE_BY_DEFAULT else nodes,
             fleet=fleet,
             name=name,
             folder=None if folder is None else Path(folder).expanduser(),
@@ -96,6 +104,7 @@ class Client:
             timeout_s=None if timeout is None else round(timeout.total_seconds()),
             retries=retries,
         )
+        spec = with_commands_defaults(spec, has_nodes=nodes is not _ONE_BY_DEFAULT)
         notices = Notices(_log)
         with aws_errors():
             spec = continuing(

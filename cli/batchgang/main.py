@@ -10,9 +10,15 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from batchgang.acceptance.command import accept
-from batchgang.cli_options import ClusterOption, JsonOption, RegionOption, with_job_options
+from batchgang.cli_options import (
+    ClusterOption,
+    JsonOption,
+    RegionOption,
+    was_given,
+    with_job_options,
+)
 from batchgang.inside.commands import EndsWithACommand, exec_, forward, shell, top
-from batchgang.local.flags import with_local_flags
+from batchgang.local.flags import DEFAULT_NODES, with_local_flags
 from batchgang.reports.commands import bench, compare, report
 from batchgang.shared.commands import shared
 from batchgang.submit.command import submit
@@ -57,11 +63,12 @@ def _root(
 @with_job_options
 @with_local_flags
 def local(
+    context: typer.Context,
     command: Annotated[
         list[str] | None,
         typer.Argument(metavar="-- COMMAND", help="What each rank runs.", show_default=False),
     ] = None,
-    nodes: Nodes = 2,
+    nodes: Nodes = DEFAULT_NODES,
     **flags: Any,
 ) -> None:
     """Run a job on this machine, as Batch would on several.
@@ -72,7 +79,8 @@ def local(
     """
     from batchgang.local.run import run_local
 
-    raise typer.Exit(run_local(nodes, flags, command or [], os.environ))
+    given = nodes if was_given(context, "nodes") else None
+    raise typer.Exit(run_local(given, flags, command or [], os.environ))
 
 
 @app.command()

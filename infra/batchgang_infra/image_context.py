@@ -62,6 +62,12 @@ def containers_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "containers"
 
 
+def own_torch() -> str:
+    """The version that an image gets unless it has a base."""
+    pins = (containers_folder() / "scripts/versions.txt").read_text("utf-8").splitlines()
+    return next(each.removeprefix("torch==") for each in pins if each.startswith("torch=="))
+
+
 def ecr_parts(uri: str) -> dict[str, str] | None:
     """The registry, account, region and repository of an image in a private ECR."""
     found = _ECR_IMAGE.match(uri)

@@ -12,8 +12,9 @@ from batchgang_runtime.agent.lease import Lease
 from batchgang_runtime.agent.machine import Machine
 from batchgang_runtime.arguments import parse_arguments, require_command
 from batchgang_runtime.diagnosis import verdicts
+from batchgang_runtime.launchers.command_words import split_assignments
 from batchgang_runtime.launchers.launcher import Surroundings
-from batchgang_runtime.launchers.recognise import options_for
+from batchgang_runtime.launchers.start import options_for
 from batchgang_runtime.model import batch
 from batchgang_runtime.model.batch import Identity
 from batchgang_runtime.model.bench_options import bench_wanted
@@ -60,6 +61,8 @@ async def _run(
     if has_caller or batch.may_be_main(environ):  # first, so that bad input gets a report too
         await program.reports.add_file(report_option(flags, environ))
     options = resolve_options(flags, environ)
+    assigned, command = split_assignments(command)
+    environ = {**environ, **assigned}
     url = environ.get(JOB_URL) if not command else None
     place = read_value(JOB_URL, url, JobPlace.from_url) if url else None
     bench = bench_wanted(flags, command, environ)

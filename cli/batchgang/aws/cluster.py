@@ -55,6 +55,7 @@ class FleetInfo:
     environment_kind: str | None = None
     hosts: str | None = None  # a fingerprint of their settings
     bad_hosts: str = KEEP
+    torch: str | None = None  # its image's version, if batchgang chose that
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,17 @@ import typer
 from batchgang.cli_options import Command
 from batchgang_runtime.model.errors import ConfigError
 
+DEFAULT_NODES = 2
 HOST_ID = "NCCL_HOSTID"  # NCCL takes processes that differ in it for different machines'
 
 _SHOWN = {
     "isolate": (None, "Give each node its own copy of what submit would upload."),
     "share_gpu": (None, "Let the nodes take turns on a GPU, with real NCCL between them."),
     "env": ("NAME=VALUE", "A variable for the ranks; NAME alone copies this shell's."),
-    "requirements": ("FILE", "Install these with pip first, beside your own packages."),
+    "requirements": (
+        "FILE",
+        "A requirements file or pyproject.toml to install beside your own packages.",
+    ),
     "resume": ("JOB", "Use the checkpoint folder of an earlier local job."),
     "copy_from": ("JOB", "With --isolate, start from a copy of that local job's checkpoints."),
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 from batchgang.local.flags import HOST_ID
 from batchgang.local.node_entry import JOB_VARIABLE_PREFIX
 from batchgang_runtime.launchers.launcher import Surroundings
-from batchgang_runtime.launchers.recognise import options_for
+from batchgang_runtime.launchers.start import options_for
 from batchgang_runtime.model import batch
 from batchgang_runtime.model.batch import Identity
 from batchgang_runtime.model.errors import ConfigError

@@ -11,6 +11,8 @@ from pathlib import Path
 from batchgang.local.flags import Rehearsal
 from batchgang.local.plan import MAIN_NODE, NodePlace
 from batchgang.local.run_folder import earlier_checkpoints, sole_use_of
+from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.launchers.uv_run import plan_packages
 from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import JobOptions
@@ -32,8 +34,10 @@ class LocalJob:
 
 
 @contextlib.asynccontextmanager
-async def node_places(job: LocalJob, program: Program) -> AsyncIterator[list[NodePlace]]:
-    """Raises ConfigError, or TransferError if the requirements cannot be installed."""
+async def node_places(
+    job: LocalJob, program: Program
+) -> AsyncIterator[tuple[list[NodePlace], Sequence[str]]]:
+    """Also yields the command to run. Raises ConfigError, or TransferError if an install fails."""
     rehearsal, environ = job.rehearsal, {**job.shell, **job.rehearsal.env}
     file = rehearsal.requirements
     if file is not None and not os.path.isfile(file):  # noqa: PTH113 (Path's raises if too long)
@@ -47,22 +51,24 @@ async def node_places(job: LocalJob, program: Program) -> AsyncIterator[list[Nod
         elif earlier:
             stack.enter_context(sole_use_of(earlier))
             places = [NodePlace(None, {CHECKPOINT_DIR: str(earlier)})] * job.nodes
-        if file:
+        folder = places[MAIN_NODE].folder or Path()
+        packages, command = plan_packages(job.command, file, Surroundings(environ, folder))
+        if packages:
             from batchgang.local.packages import install
 
             scratch = tempfile.TemporaryDirectory(prefix="batchgang-", ignore_cleanup_errors=True)
             installing = install(
                 program,
-                file,
-                command=job.command,
+                packages,
+                command=command,
                 environ=environ | dict(places[MAIN_NODE].variables),
-                folder=places[MAIN_NODE].folder or Path(),
+                folder=folder,
                 overlay=Path(stack.enter_context(scratch), "env"),
                 timeout_s=job.options.transfer_timeout,
             )
             found = await program.signals.unless_stopped(installing)
             places = [replace(each, variables={**each.variables, **found}) for each in places]
-        yield places
+        yield places, command
 
 
 @contextlib.asynccontextmanager

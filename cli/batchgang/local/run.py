@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from batchgang.local.flags import read_rehearsal
+from batchgang.local.flags import DEFAULT_NODES, read_rehearsal
 from batchgang.local.nodes import LocalNodes
 from batchgang.local.plan import (
     MAIN_NODE,
@@ -22,7 +22,11 @@ from batchgang.local.rehearse import LocalJob, node_places
 from batchgang.local.running import announced
 from batchgang.submit.unexpanded import unexpanded_warnings
 from batchgang_runtime.arguments import require_command
+from batchgang_runtime.launchers.command_words import split_assignments
 from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.launchers.scripts import read_script
+from batchgang_runtime.launchers.slurm_allocation import is_for_slurm, request_of
+from batchgang_runtime.launchers.topology import Shape
 from batchgang_runtime.model.batch import new_job_id
 from batchgang_runtime.model.bench_options import bench_wanted
 from batchgang_runtime.model.gang_size import GangSize
@@ -39,14 +43,17 @@ from batchgang_runtime.system.program import Program, run_program
 
 
 def run_local(
-    nodes: int, flags: Mapping[str, Any], command: Sequence[str], environ: Mapping[str, str]
+    nodes: int | None, flags: Mapping[str, Any], command: Sequence[str], environ: Mapping[str, str]
 ) -> int:
-    """Returns the job's exit code. `flags` holds the job options and what `Rehearsal` reads."""
+    """Returns the job's exit code. `flags` holds the job options and what `Rehearsal` reads.
+
+    With no `nodes`, a script's #SBATCH lines decide.
+    """
     return run_program(partial(_run, nodes, flags, command, environ), environ)
 
 
 async def _run(
-    nodes: int,
+    nodes: int | None,
     flags: Mapping[str, Any],
     command: Sequence[str],
     environ: Mapping[str, str],
@@ -54,10 +61,15 @@ async def _run(
 ) -> Report:
     await program.reports.add_file(report_option(flags, environ))
     options = resolve_options(flags, environ)
+    assigned, command = split_assignments(command)
     if not bench_wanted({}, command, environ):
         require_command(command, "batchgang local --nodes 2")
-    size = GangSize.asked_for(nodes, options)
     rehearsal = read_rehearsal(flags, environ)
+    rehearsal = replace(rehearsal, env={**rehearsal.env, **assigned})
+    here = Surroundings({**environ, **rehearsal.env})
+    script = read_script(command, here)
+    nodes = nodes or request_of(script).nodes or DEFAULT_NODES
+    size = GangSize.asked_for(nodes, options)
     for notice in rehearsal.notices:
         program.console.say(notice)
     for warning in unexpanded_warnings(command, rehearsal.env):
@@ -65,14 +77,19 @@ async def _run(
     # As on Batch, nothing else that --env sets has a say in finding the GPUs.
     mask = {name: value for name, value in rehearsal.env.items() if name == VISIBLE_DEVICES}
     gpus = await program.signals.unless_stopped(find_gpus(program.children, {**environ, **mask}))
-    here = Surroundings({**environ, **rehearsal.env})
     gpus_each = max(len(gpus.ids) // size.total, 1 if rehearsal.share_gpu else 0)
     options = local_options(command, options, nodes, gpus_each, here)
+    if options.starts_launcher or is_for_slurm(script):
+        from batchgang_runtime.launchers.preview import preview  # few jobs pay its memory
+
+        # As a launch line, a script that wants more GPUs than there are is left to the nodes.
+        for notice in preview(command, Shape(nodes, 0, options.procs), here).of_slurm:
+            program.console.say(notice)
     shares = (share_gpus if rehearsal.share_gpu else divide_gpus)(gpus, size.total, options.procs)
     job = LocalJob(new_job_id("local"), size.total, command, options, rehearsal, environ)
     try:
-        async with node_places(job, program) as places:
-            return await _run_nodes(job, places, shares, program)
+        async with node_places(job, program) as (places, to_run):
+            return await _run_nodes(replace(job, command=to_run), places, shares, program)
     except TransferError as error:
         why = error.problem
         verdict = misconfigured(Cause.NOT_PREPARED, why.summary, [], why.advice, why.evidence)

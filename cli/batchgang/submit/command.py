@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchgang.cli_options import ClusterOption, RegionOption, with_job_options
+from batchgang.cli_options import ClusterOption, RegionOption, was_given, with_job_options
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import report_option
 
@@ -17,6 +17,7 @@ def _option(flag: str, metavar: str | None, about: str) -> Any:
 
 @with_job_options
 def submit(
+    context: typer.Context,
     command: Annotated[
         list[str] | None,
         typer.Argument(metavar="-- COMMAND", help="What each rank runs.", show_default=False),
@@ -24,7 +25,9 @@ def submit(
     fleet: Annotated[
         str | None, _option("--fleet", "NAME", "Where it runs. Default: the only fleet.")
     ] = None,
-    nodes: Annotated[int, _option("--nodes", "N", "How many nodes train. Default: 1.")] = 1,
+    nodes: Annotated[
+        int, _option("--nodes", "N", "How many nodes train. Default: #SBATCH's, else 1.")
+    ] = 1,
     name: Annotated[
         str | None, _option("--name", "NAME", "The job's name. Default: the script's.")
     ] = None,
@@ -37,7 +40,12 @@ def submit(
         _option("--secret", "NAME=ID", "A variable that each node reads from Secrets Manager."),
     ] = None,
     requirements: Annotated[
-        str | None, _option("--requirements", "FILE", "Each node installs these with pip first.")
+        str | None,
+        _option(
+            "--requirements",
+            "FILE",
+            "A requirements file or pyproject.toml that each node installs.",
+        ),
     ] = None,
     image: Annotated[
         str | None,
@@ -78,6 +86,7 @@ def submit(
     from batchgang.aws.errors import aws_errors
     from batchgang.notices import Notices
     from batchgang.submit.arguments import parse_duration_s, parse_env, parse_pairs
+    from batchgang.submit.defaults import with_commands_defaults
     from batchgang.submit.resume import continuing
     from batchgang.submit.run import run_submit, show_plan
     from batchgang.submit.spec import JobSpec, option_variables
@@ -100,6 +109,7 @@ def submit(
             timeout_s=None if timeout is None else parse_duration_s(timeout),
             retries=retries,
         )
+        spec = with_commands_defaults(spec, has_nodes=was_given(context, "nodes"))
         if resume is None and from_job is None:
             return spec
         with aws_errors():

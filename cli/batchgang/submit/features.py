@@ -12,6 +12,12 @@ from batchgang_runtime.model.variables import OUTPUT_DIR
 
 Features = Sequence[str] | None  # None where only the node can tell
 
+_NOT_FLAGS = {
+    "secret_key": "the key in --secret",
+    "starts_launcher": "the launches in the script",
+    "uv": "the pyproject.toml",
+}
+
 
 def image_features(fleet: FleetInfo, image: str | None) -> Features:
     return None if image or fleet.features == UNKNOWN_FEATURES else fleet.features
@@ -34,6 +40,7 @@ def needed_features(spec: JobSpec, options: JobOptions) -> list[str]:
         "spares": options.spares,
         "min_nodes": options.min_nodes,
         "hold_on_failure": options.hold_on_failure,
+        "starts_launcher": options.starts_launcher,
         "from": spec.copy_checkpoints,
         "secret_key": any(
             SecretReference.parse(each).secret_id != each for each in spec.secrets.values()
@@ -52,7 +59,7 @@ def refuse_missing_features(needs: Sequence[str], features: Features, fleet: str
 
 
 def _flag(feature: str) -> str:
-    return "the key in --secret" if feature == "secret_key" else "--" + feature.replace("_", "-")
+    return _NOT_FLAGS.get(feature) or "--" + feature.replace("_", "-")
 
 
 def lost_files_warning(

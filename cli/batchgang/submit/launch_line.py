@@ -1,4 +1,4 @@
-"""Settles a launch line before anything is sent.
+"""Settles a launch line or a script before anything is sent.
 
 A node learns its command only after it has joined, and by then it must know whether the command
 runs once per node, and with how many processes.
@@ -6,17 +6,22 @@ runs once per node, and with how many processes.
 
 import contextlib
 import os
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from batchgang.notices import Notices
+from batchgang.submit.features import Features, lacks
 from batchgang.submit.folder import Listing
 from batchgang.submit.spec import JobSpec
 from batchgang_runtime.launchers.accelerate import ACCELERATE, default_config_file
-from batchgang_runtime.launchers.launcher import Surroundings
+from batchgang_runtime.launchers.front_ends import front_end_in
+from batchgang_runtime.launchers.launcher import MOST_FILE_BYTES, Surroundings
+from batchgang_runtime.launchers.preview import preview
 from batchgang_runtime.launchers.recognise import Launch, recognise
+from batchgang_runtime.launchers.scripts import read_script
+from batchgang_runtime.launchers.slurm_allocation import is_for_slurm
+from batchgang_runtime.launchers.start import options_for
 from batchgang_runtime.launchers.topology import Shape, Topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import VARIABLES, resolve_options
@@ -25,36 +30,31 @@ from batchgang_runtime.system.network.interfaces import LOOPBACK
 
 
 @dataclass(frozen=True)
-class _Upload(Surroundings):
+class Upload(Surroundings):
     """Of this machine's files, the nodes will see only the uploaded ones."""
 
     listing: Listing | None = None
 
-    def read(self, name: str) -> str | None:
+    def read(self, name: str, most_bytes: int = MOST_FILE_BYTES) -> str | None:
         if self.listing is None or Path(name).is_absolute() or not self.listing.holds(name):
             return None
-        return super().read(name)
+        return super().read(name, most_bytes)
 
 
 def settle_launch_line(
-    spec: JobSpec, fleet_gpus: int, listing: Listing | None, notices: Notices
+    spec: JobSpec, fleet_gpus: int, upload: Upload, features: Features, notices: Notices
 ) -> JobSpec:
     """Returns the job with the options that its launcher needs. Raises ConfigError."""
     options = resolve_options({}, spec.variables)
-    upload = _Upload(spec.env, listing.root if listing else Path(), listing)
     gpus = 0
     with contextlib.suppress(ConfigError):  # CUDA_VISIBLE_DEVICES hides them all
         gpus = len(interpret_gpus(None, fleet_gpus, spec.env).ids)
 
     launch = recognise(spec.command, upload)
     if launch is None:
-        several = spec.nodes * (options.procs or gpus or 1) > 1
-        if several and not options.per_node and (hidden := _hidden_launch(spec.command, upload)):
-            notices.warn(
-                f"the command seems to start {hidden.launcher.name}. If it does, the job will be "
-                "stopped, as that would happen once per rank: add --per-node"
-            )
-        return spec
+        return _settle_script(
+            spec, Shape(spec.nodes, gpus, options.procs), upload, features, notices
+        )
 
     fit = launch.fit(Shape(spec.nodes, gpus, options.procs))
     trial = Topology(spec.nodes, 0, fit.procs or gpus or 1, gpus, LOOPBACK, 0, "")
@@ -76,13 +76,25 @@ def _left_behind(launch: Launch) -> Iterator[str]:
             yield f"{file} stays on this machine: copy it into the folder and pass --config_file"
 
 
-def _hidden_launch(command: Sequence[str], upload: _Upload) -> Launch | None:
-    """A guess, from the lines of `sh -c TEXT` or of an uploaded script."""
-    for word in command[:3]:
-        text = (upload.read(word) if word.endswith(".sh") else word) or ""
-        for line in text.replace("\\\n", " ").replace("&&", "\n").splitlines():
-            with contextlib.suppress(ValueError):  # a quote that spans lines
-                words = shlex.split(line.strip().removeprefix("exec "), comments=True)
-                if launch := recognise(["env", *words], upload):
-                    return launch
-    return None
+def _settle_script(
+    spec: JobSpec, shape: Shape, upload: Upload, features: Features, notices: Notices
+) -> JobSpec:
+    options = resolve_options({}, spec.variables)
+    script = read_script(spec.command, upload)
+    if not options_for(spec.command, options, shape.nodes, shape.gpus, upload).starts_launcher:
+        for notice in preview(spec.command, shape, upload).of_slurm if is_for_slurm(script) else ():
+            notices.say(notice)
+        return spec
+    # An older image has always run a lone rank's script, launcher and all.
+    is_a_lone_rank = shape.nodes * (shape.procs or shape.gpus or 1) == 1
+    is_plain = not (options.starts_launcher or is_for_slurm(script) or front_end_in(spec.command))
+    if is_a_lone_rank and is_plain and (features is None or lacks(features, "starts_launcher")):
+        return spec
+    found = preview(spec.command, shape, upload)
+    notices.say("the command will run once per node, and what it launches gets the job's topology")
+    for notice in (*found.of_slurm, *found.corrections):
+        notices.say(notice)
+    for warning in found.warnings:
+        notices.warn(warning)
+    chosen = dict.fromkeys((VARIABLES["per_node"], VARIABLES["starts_launcher"]), "1")
+    return replace(spec, variables={**spec.variables, **chosen})

@@ -29,9 +29,10 @@ from batchgang.submit.features import (
 )
 from batchgang.submit.folder import Listing, list_folder
 from batchgang.submit.ignore import OWN_FILE
-from batchgang.submit.launch_line import settle_launch_line
+from batchgang.submit.launch_line import Upload, settle_launch_line
 from batchgang.submit.request import definition_with_image, submit_request
 from batchgang.submit.spec import JobSpec
+from batchgang.submit.torch_pins import refuse_another_torch
 from batchgang.submit.unexpanded import unexpanded_warnings
 from batchgang.watch.jobs.checkpoints import (
     CLAIMED_FOLDER,
@@ -41,6 +42,7 @@ from batchgang.watch.jobs.checkpoints import (
 )
 from batchgang.watch.jobs.receipts import Receipt
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
+from batchgang_runtime.launchers.uv_run import Packages, plan_packages, uses_uv_itself
 from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.gang_size import GangSize
@@ -80,16 +82,20 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
             "Ask for fewer, or raise its max_nodes in batchgang.toml and run `cdk deploy --all`.",
         )
     options, features = resolve_options({}, spec.variables), image_features(fleet, spec.image)
-    needs = needed_features(spec, options)
-    refuse_missing_features(needs, features, fleet.name)
+    refuse_missing_features(needed_features(spec, options), features, fleet.name)
     data = [DataSet.parse(each) for each in options.data]
     listing = _upload(spec.folder, cluster, features, data) if spec.folder else None
-    spec = settle_launch_line(spec, fleet.gpus, listing, notices)
+    upload = Upload(spec.env, listing.root if listing else Path(), listing)
+    spec = settle_launch_line(spec, fleet.gpus, upload, features, notices)
+    requirements = requirements_in_upload(spec.requirements, listing)
+    needs = needed_features(spec, resolve_options({}, spec.variables))
+    needs += _settle_packages(spec, requirements, upload, None if spec.image else fleet.torch)
+    refuse_missing_features(needs, features, fleet.name)
     job_file = JobFile(
         list(spec.command),
         dict(spec.env),
         dict(spec.secrets),
-        requirements=requirements_in_upload(spec.requirements, listing),
+        requirements=requirements,
         checkpoint_id=spec.checkpoint_id,
         copy_checkpoints=spec.copy_checkpoints,
         links=dict(listing.links) if listing else {},
@@ -148,6 +154,19 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     kept = {name: spec.variables[name] for name in _OF_CHECKPOINTS if name in spec.variables}
     receipt = Receipt(place.url, request["jobName"], fleet.queue, size.total, user, kept)
     return Plan(place, listing, job_file, own, request, receipt, to_claim)
+
+
+def _settle_packages(
+    spec: JobSpec, file: str | None, upload: Upload, torch: str | None
+) -> list[str]:
+    """Returns the features that they need. An older image leaves `uv run` to a uv of its own."""
+    packages, _ = plan_packages(spec.command, file, upload)
+    if packages:
+        refuse_another_torch(packages, upload, torch)
+    if uses_uv_itself(spec.command, upload):
+        refuse_another_torch(Packages(project="."), upload, torch)
+    from_the_flag, _ = plan_packages([], file, upload)
+    return ["uv"] if from_the_flag and from_the_flag.project else []
 
 
 def _upload(folder: Path, cluster: Cluster, features: Features, data: list[DataSet]) -> Listing:

@@ -17,7 +17,8 @@ from batchgang_runtime.model.secret_reference import SecretReference
 
 DEFAULT_RETRIES = 1
 MAX_RETRIES = MOST_ATTEMPTS - 1
-_TIMEOUT_S = range(60, 2**31)
+SHORTEST_TIMEOUT_S = 60
+_TIMEOUT_S = range(SHORTEST_TIMEOUT_S, 2**31)
 _MAX_ARGUMENT_BYTES = 128 * 1024  # Linux starts no program with a longer argument or variable
 
 
@@ -60,7 +61,7 @@ class JobSpec:
     def job_name(self) -> str:
         """By default the script's or module's name, else the program's."""
         words = list(self.command)
-        scripts = [word for word in words if re.fullmatch(r"[^-\s]\S*\.(py|sh)", word)]
+        scripts = [word for word in words if re.fullmatch(r"[^-\s]\S*\.(py|sh|sbatch|slurm)", word)]
         modules = [after for word, after in pairwise(words) if word == "-m"]
         named = next(iter([Path(each).stem for each in scripts] + modules + words), "")
         plain = re.sub("[^A-Za-z0-9_]+", "-", Path(named).name).strip("-_")[:64]

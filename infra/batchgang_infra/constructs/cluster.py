@@ -14,6 +14,7 @@ from batchgang_infra.constructs.governance import govern
 from batchgang_infra.constructs.network import NewVpc, NodeSecurityGroup, Subnets
 from batchgang_infra.constructs.shared_mount import SharedMount
 from batchgang_infra.constructs.storage import Stores
+from batchgang_infra.image_context import own_torch
 from batchgang_infra.model.fleet_plan import plan_fleets
 from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.model.subnet_plan import DEFAULT_CIDR
@@ -169,6 +170,7 @@ class Cluster(Construct):
                 "hosts": fleet.hosts_fingerprint,
                 "bad_hosts": plan.config.bad_hosts,
                 "features": self._features(config, fleet),
+                "torch": self._torch(config, fleet),
             }
             self._publish(fleet, f"fleets/{name}", facts)
             last.node.add_dependency(fleet)  # it lists only fleets that are ready
@@ -179,6 +181,14 @@ class Cluster(Construct):
         is_in_ours = f"/{self._names.repository}:{kind}-" in fleet.image
         is_built = is_in_ours and not getattr(config.images, kind).uri
         return list(FEATURES) if is_built else UNKNOWN_FEATURES
+
+    def _torch(self, config: ClusterConfig, fleet: Fleet) -> str | None:
+        is_ours = self._features(config, fleet) != UNKNOWN_FEATURES
+        return (
+            own_torch()
+            if is_ours and not getattr(config.images, fleet.plan.image_kind).base
+            else None
+        )
 
     def _publish(self, scope: Construct, path: str, facts: Mapping[str, object]) -> Construct:
         known = {key: value for key, value in facts.items() if value is not None}

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batchgang_runtime.launchers.command_words import find_program
-from batchgang_runtime.launchers.hidden import judge_hidden, objection
+from batchgang_runtime.launchers.hidden import objection, refuse_unless_true
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.recognise import recognise
 from batchgang_runtime.launchers.topology import read_topology
@@ -64,7 +64,7 @@ def _judge(pid: int, argv: list[str], tell: Send) -> None:
     there = Surroundings(environ, Path(f"/proc/{pid}/cwd").readlink())
     if not topology.launcher_fitted and (launch := recognise(argv, there)):
         try:
-            judge_hidden(launch, topology, can_fit=False)
+            refuse_unless_true(launch, topology)
         except ConfigError as error:
             tell(objection(error, launch, topology))
 

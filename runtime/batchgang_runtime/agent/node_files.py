@@ -12,9 +12,10 @@ from batchgang_runtime.agent import checkpoint_folder
 from batchgang_runtime.agent.check_logs import CheckLogs
 from batchgang_runtime.agent.folders import JobFolders
 from batchgang_runtime.agent.outputs import Outputs
-from batchgang_runtime.agent.requirements import install_requirements
 from batchgang_runtime.agent.staging import Staging
+from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.pythons import pythons_for
+from batchgang_runtime.launchers.uv_run import plan_packages
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.node_job import NodeJob
@@ -151,16 +152,22 @@ class NodeFiles:
             self._add_variables({"PWD": str(code)})
             await run_with_timeout(partial(self._make_links, code, file.links))
         self._add_variables(file.env | answer["secrets"])
-        if file.requirements:
-            self._program.console.say(f"installing {file.requirements}")
-            python, overlay = pythons_for(file.command, self.job.environ)[0], code.parent / "env"
-            children, environ = self._program.children, self.job.environ
-            self._add_variables(
-                await install_requirements(
-                    children, python, file.requirements, overlay, environ, deadline
-                )
-            )
+        self.job = replace(self.job, workspace=self._workspace)
+        await self._install_packages(file.requirements, code.parent / "env", deadline)
         return file
+
+    async def _install_packages(self, file: str | None, overlay: Path, deadline: float) -> None:
+        environ, say = self.job.environ, self._program.console.say
+        packages, command = plan_packages(self.job.command, file, Surroundings(environ))
+        self.job = replace(self.job, command=command)
+        if packages:
+            from batchgang_runtime.agent.packages.install import install_packages  # for its memory
+
+            say(f"installing {packages}")
+            where = pythons_for(command, environ)[0], packages, overlay, environ
+            self._add_variables(
+                await install_packages(self._program.children, *where, deadline, say)
+            )
 
     def _make_links(self, code: Path, links: Mapping[str, str]) -> None:
         """Makes the upload's links into /shared and /scratch, which an archive may not hold."""

@@ -7,11 +7,13 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from batchgang_runtime.agent.launch_ledger import LaunchLedger
 from batchgang_runtime.model.variables import PROBE_JOINED, PROBE_SOCKET, PROBE_SPAWNS_RANKS
 from batchgang_runtime.protocol import probe, wire
+from batchgang_runtime.protocol.groups import LaunchEnded, Launching
 from batchgang_runtime.protocol.probe import Attached, Finalizing, Look, RankSample, Wait
 from batchgang_runtime.protocol.samples import Measure, RankUse
 from batchgang_runtime.protocol.wire import Send
@@ -27,7 +29,9 @@ _MOST_DUMP_LINES = 2000
 class ProbedProcess:
     """One Python process, and the latest that it has said."""
 
-    def __init__(self, connection: socket.socket, tell: Send) -> None:
+    def __init__(
+        self, connection: socket.socket, tell: Callable[["ProbedProcess", wire.Message], None]
+    ) -> None:
         self.attached = Attached(0, 0, 0, 0, 0)
         self.sample = RankSample(0, 0, probe.STARTED)
         self.error = ""  # its uncaught exception
@@ -121,13 +125,19 @@ class ProbedProcess:
         elif isinstance(message, Finalizing):
             self.is_finalizing = True
         else:
-            self._tell(message)
+            self._tell(self, message)
 
 
 class Probes:
-    """`tell` gets what code in the ranks has to say to the main node."""
+    """`tell` gets what code in the ranks has to say to the main node.
 
-    def __init__(self, tell: Send) -> None:
+    `on_failed_launch` gets an exit code, and returns whether that ends the command.
+    """
+
+    def __init__(self, tell: Send, on_failed_launch: Callable[[int], bool] = bool) -> None:
+        self._on_failed_launch = on_failed_launch
+        self._launched_at = -math.inf
+        self.launches = LaunchLedger()
         self.processes: list[ProbedProcess] = []  # in order of their start
         self._tell = tell
         self._listener: socket.socket | None = None
@@ -161,8 +171,8 @@ class Probes:
         return max(self.attached(), key=_precedence, default=None)
 
     def workers(self) -> list[ProbedProcess]:
-        """Under a launcher, the process that stands for each rank."""
-        known = self.attached()
+        """Under a launcher, the process that stands for each rank in the latest launch."""
+        known = [each for each in self.attached() if each.started_at > self._launched_at]
         if not known:
             return []
         world_size = max(known, key=_precedence).sample.world_size
@@ -206,6 +216,16 @@ class Probes:
         with contextlib.suppress(OSError):
             self._stack.close()
 
+    def _hear(self, process: ProbedProcess, message: wire.Message) -> None:
+        if isinstance(message, Launching):
+            self._launched_at = process.started_at
+        if isinstance(message, Launching | LaunchEnded):
+            self.launches.note(message)
+        if not isinstance(message, LaunchEnded):
+            self._tell(message)
+        elif message.is_fatal and not self._on_failed_launch(message.code):
+            process.close()
+
     def _accept(self) -> None:
         while self._listener:
             try:
@@ -216,7 +236,7 @@ class Probes:
                 gone = [each for each in self.processes if not each.alive]
                 self.processes.remove(min(gone, key=lambda each: each.sample.standing))
             if sum(each.alive for each in self.processes) < _MOST_CONNECTED:
-                self.processes.append(ProbedProcess(connection, self._tell))
+                self.processes.append(ProbedProcess(connection, self._hear))
             else:
                 connection.close()
 

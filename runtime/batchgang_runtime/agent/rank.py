@@ -5,6 +5,7 @@ import contextlib
 import errno
 import json
 import math
+import os
 import shutil
 import signal
 import time
@@ -26,8 +27,11 @@ from batchgang_runtime.diagnosis.exits.probe_evidence import (
 )
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
 from batchgang_runtime.diagnosis.nan_losses import LossWatch
+from batchgang_runtime.launchers.topology import read_topology
 from batchgang_runtime.model.phrases import shorten
+from batchgang_runtime.model.variables import PROBE_SOCKET
 from batchgang_runtime.protocol.control import Exited, Worker
+from batchgang_runtime.protocol.groups import LaunchDoubt
 from batchgang_runtime.protocol.wire import Send
 from batchgang_runtime.system.memory import oom_kills
 from batchgang_runtime.system.output.console import STDERR, STDOUT, Console
@@ -37,6 +41,10 @@ from batchgang_runtime.system.processes.children import Children
 
 _ERROR_FILE_BYTES = 256 * 1024
 _TIME_TO_EXIT_S = 10.0
+_NEVER_LAUNCHED = (
+    "the script has a launch that was not seen to run. What it starts without a launcher or srun "
+    "is no rank of the gang: to train that way, give the Python command itself, after --"
+)
 
 
 class Rank:
@@ -55,7 +63,9 @@ class Rank:
         self.pid = 0
         self.code: int | None = None
         self.started_at, self.ended_at = time.monotonic(), math.inf
-        self.probes = Probes(send)
+        self.probes = Probes(send, self._on_failed_launch)
+        self._error_file = Path(os.devnull)
+        self._launches_due: int | None = None
         self._losses = LossWatch(number)
         self._closed = False
         self._last_words: tuple[str, str] | None = None
@@ -70,8 +80,11 @@ class Rank:
         self._oom_kills = oom_kills()
 
     def start(self, children: Children, argv: Sequence[str], environ: Mapping[str, str]) -> None:
+        self._error_file = Path(environ[ERROR_FILE])
+        if PROBE_SOCKET in environ and (topology := read_topology(environ)):
+            self._launches_due = topology.launches_due
         try:
-            child = children.spawn(argv, environ, partial(self._ended, Path(environ[ERROR_FILE])))
+            child = children.spawn(argv, environ, self._ended)
         except OSError as error:
             not_found = error.errno == errno.ENOENT
             reason = _why_not_found(argv[0], environ) if not_found else error.strerror
@@ -128,9 +141,19 @@ class Rank:
                         "exited: a thread or an exit handler holds it"
                     )
 
-    def _ended(self, error_file: Path, code: int) -> None:
+    def _on_failed_launch(self, code: int) -> bool:
+        """It counts as the command's own failure, as under `set -e`."""
+        if is_news := self.running and self._asked_at == math.inf:
+            asyncio.get_running_loop().call_soon(self._conclude, code if code > 0 else 128 - code)
+        return is_news
+
+    def _ended(self, code: int) -> None:
         self.running, self.ended_at = False, time.monotonic()
-        if self._closed:  # it outlasted SIGKILL, and its exit must not pass for a restarted rank's
+        self._conclude(code)
+
+    def _conclude(self, code: int) -> None:
+        # If it has outlasted SIGKILL, its exit must not pass for a restarted rank's.
+        if self._closed or self.code is not None:
             return
         self.probes.catch_up()
         for relay in self._relays:
@@ -145,15 +168,27 @@ class Rank:
             code, now = 1, time.monotonic()
             worker = Worker(crashed.sample.rank) if self.per_node else None
             cause = ExitCause(raised(Evidence(), _end_of(crashed), now), worker)
-        elif code != 0 or not unasked:
+        elif not unasked or (code := code or self._hidden_failure()):
             stdout, stderr = self._tails[STDOUT], self._tails[STDERR]
-            recorded, now = _recorded(error_file), time.monotonic()
+            recorded, now = _recorded(self._error_file), time.monotonic()
             printed = examine(code, stdout, stderr, recorded, now, self._asked_at)
             cause = self._with_probe_evidence(printed, now)
         elif self.per_node and (workers := self.probes.workers()):
             first = min(workers, key=lambda each: each.ended_at)
             cause = ExitCause(Evidence(), left_first=first.sample.rank)
         self._report(code, cause)
+
+    def _hidden_failure(self) -> int:
+        """The code that a script's exit with 0 stands for."""
+        launches, due = self.probes.launches, self._launches_due
+        if failure := launches.hidden_failure(due, self._tails[STDERR].last_lines()):
+            code, what = failure
+            who = f"the command of {self._tag.strip('[] ')}"
+            self._console.warn(f"{who} exited 0, but {what}, so that counts as code {code}")
+            return code
+        if launches.misses_a_launch(due):
+            self._send(LaunchDoubt(_NEVER_LAUNCHED))
+        return 0
 
     def _with_probe_evidence(self, printed: Evidence, now: float) -> ExitCause:
         workers = list(map(_end_of, self.probes.workers())) if self.per_node else []

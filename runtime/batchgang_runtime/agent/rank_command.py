@@ -1,7 +1,7 @@
 """The command and the variables that make a rank's framework or launcher join the gang."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from batchgang_runtime.agent.rank_environment import Placement
 from batchgang_runtime.launchers.command_words import with_local_rank
@@ -12,6 +12,8 @@ from batchgang_runtime.launchers.framework_variables import (
 )
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.recognise import recognise
+from batchgang_runtime.launchers.scripts import read_script
+from batchgang_runtime.launchers.slurm_allocation import is_for_slurm
 from batchgang_runtime.launchers.topology import Shape, Topology
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import shorten
@@ -20,20 +22,27 @@ from batchgang_runtime.model.tags import WARNING
 
 def rank_command(
     job: NodeJob, placement: Placement, local_rank: int, say: Callable[[str], None]
-) -> tuple[Sequence[str], dict[str, str]]:
-    """Raises ConfigError for a launcher's file that contradicts the job."""
+) -> tuple[Sequence[str], Mapping[str, str | None]]:
+    """None unsets a variable. Raises ConfigError for a file that contradicts the job."""
     topology = _topology(job, placement)
     variables = topology.to_variable() | framework_variables(topology, job.environ)
-    if not topology.per_node:
-        style = topology.local_rank_arg
-        return with_local_rank(job.command, style, local_rank) if style else job.command, variables
+    if topology.per_node:
+        variables |= torchrun_defaults(topology)
+        variables[PEERS] = ",".join(placement.order.peers)
+        variables["PET_LOCAL_ADDR"] = placement.own_address  # or torchrun advertises a host name
+    here = Surroundings(job.environ)
+    if not topology.per_node or (launch := recognise(job.command, here)) is None:
+        argv, script = job.command, read_script(job.command, here)
+        unset: dict[str, None] = {}
+        if job.options.starts_launcher or is_for_slurm(script):
+            from batchgang_runtime.agent.script_setup import set_up_script  # for its memory
 
-    variables |= torchrun_defaults(topology)
-    variables[PEERS] = ",".join(placement.order.peers)
-    variables["PET_LOCAL_ADDR"] = placement.own_address  # or torchrun advertises a host name
-    launch = recognise(job.command, Surroundings(job.environ))
-    if launch is None:
-        return job.command, variables
+            setup = set_up_script(job, script, placement, topology, local_rank)
+            argv, unset = setup.argv, dict.fromkeys(setup.unset)
+            variables |= setup.variables
+        if topology.local_rank_arg and not topology.per_node:
+            argv = with_local_rank(argv, topology.local_rank_arg, local_rank)
+        return argv, {**variables, **unset}
 
     fit = launch.fit(Shape(job.size.wanted, topology.gpus, topology.procs))
     fitted = launch.prepare(topology)
@@ -63,4 +72,5 @@ def _topology(job: NodeJob, placement: Placement) -> Topology:
         set_device=not options.no_set_device,
         local_rank_arg=options.local_rank_arg,
         wanted_nodes=job.size.wanted,
+        workspace=str(job.workspace or ""),
     )

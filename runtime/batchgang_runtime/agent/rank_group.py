@@ -96,13 +96,17 @@ def _start_ranks(job: NodeJob, placement: Placement, program: Program, send: Sen
     except ConfigError as error:
         send(Refusal(str(error), error.advice))
         return []
+    except OSError as error:
+        send(Refusal(f"the files of its launch cannot be written: {error}", "Free some space."))
+        return []
 
     allow_open_files(8 * job.hello.procs + 256)
     ranks = []
     for local_rank, number in enumerate(layout.ranks(job.hello.node)):
         rank = Rank(local_rank, number, job.hello.per_node, program.console, send)
         argv, adapted = commands[local_rank]
-        variables = rank_environment(environ, placement, local_rank, job.scratch) | adapted
+        given = {**rank_environment(environ, placement, local_rank, job.scratch), **adapted}
+        variables = {name: value for name, value in given.items() if value is not None}
         try:
             if environ.get(OFF_SWITCH, "0") in ("", "0"):
                 variables = rank.probes.open(variables, job.scratch, job.hello.per_node)

@@ -276,6 +276,8 @@ class Generation:
         if rank in self._running_ranks:
             self._running_ranks.remove(rank)
             self.gang.record(RankExit(now(), node, rank, exited))
+            if exited.code == 0 and not exited.asked:
+                self._groups.on_clean_exit(node)
         else:
             self.gang.console.warn(f"ignored an exit of rank {rank}, which was not running")
 

@@ -9,6 +9,9 @@ from batchgang_runtime.protocol.groups import (
     GroupNews,
     GroupWarning,
     Joining,
+    LaunchDoubt,
+    Launching,
+    LaunchNotice,
     Present,
     Refusal,
     TrainsAlone,
@@ -20,6 +23,11 @@ _USE_OUR_GROUP = (
     "own workers needs --per-node, and one group for all nodes' workers."
 )
 _ON_PURPOSE = "If the groups are separate on purpose, pass --no-framework-defaults."
+_SAME_LAUNCHES = (
+    "Every node runs the script and must make the same launches. A test for a file can differ "
+    "between nodes, as each has its own disk."
+)
+_MOST_NOTICES, _MOST_DOUBTS = 100, 4
 _WITH_SPARES = (
     "With --spares or --min-nodes, Batch's variables do not describe the gang: in a shell script, "
     "use $GROUP_WORLD_SIZE, $NODE_RANK and $MASTER_ADDR."
@@ -33,12 +41,29 @@ class GroupWatch:
         self.joins = GroupJoins(gang.layout.node_count)
         self._gang = gang
         self._has_refused = False
+        self._noticed: set[str] = set()
+        self._launches: dict[int, int] = {}  # by node
+        self._latest_launch: tuple[int, Launching] | None = None  # with its node
+        self._first_to_end: tuple[int, int] | None = None  # the fewest launches, and their node
 
     def on_news(self, node: int, news: GroupNews) -> None:
         joins = self.joins
         match news:
             case Refusal():
                 self._refuse(news)
+            case LaunchNotice(text, is_a_warning) if len(self._noticed) < _MOST_NOTICES:
+                if text not in self._noticed:
+                    self._noticed.add(text)
+                    (self._gang.console.warn if is_a_warning else self._gang.console.say)(text)
+            case LaunchDoubt(text) if text not in joins.doubts and len(joins.doubts) < _MOST_DOUBTS:
+                joins.doubts.append(text)
+                self._gang.console.warn(text)
+            case Launching(number):
+                self._launches[node] = number
+                if not self._latest_launch or number > self._latest_launch[1].number:
+                    self._latest_launch = node, news
+                    self._refuse_missed_launch()
+                self._refuse_another_launch(node, news, *self._latest_launch)
             case Present():
                 joins.is_expected = True
             case GroupWarning(topic, text) if topic == AFTERWARDS or not joins.is_whole:
@@ -57,6 +82,27 @@ class GroupWatch:
                     self._refuse(Refusal(flaw, f"{_USE_OUR_GROUP}\n{_ON_PURPOSE}", news.evidence))
                 else:
                     self._warn("group", f"{flaw}.\n{_USE_OUR_GROUP}")
+
+    def on_clean_exit(self, node: int) -> None:
+        ended = self._launches.get(node, 0), node
+        self._first_to_end = min(ended, self._first_to_end or ended)
+        self._refuse_missed_launch()
+
+    def _refuse_another_launch(
+        self, node: int, launch: Launching, first_node: int, first: Launching
+    ) -> None:
+        if launch.number == first.number and launch.what != first.what:
+            summary = f"node {first_node} launches {first.what}, but node {node} {launch.what}"
+            self._refuse(Refusal(summary, _SAME_LAUNCHES))
+
+    def _refuse_missed_launch(self) -> None:
+        """Its launcher would wait for that node for many minutes."""
+        if self._latest_launch and self._first_to_end and not self._gang.troubled:
+            (node, launch), (launches, ended) = self._latest_launch, self._first_to_end
+            if launches < launch.number:
+                missed = f"the command of node {ended} has ended without that"
+                summary = f"node {node} launches {launch.what}, but {missed}"
+                self._refuse(Refusal(summary, _SAME_LAUNCHES))
 
     def _refuse(self, refusal: Refusal) -> None:
         if not self._has_refused:

@@ -142,6 +142,9 @@ def _corrected_by_groups(verdict: Verdict, record: GenerationRecord) -> Verdict:
     for each in record.events:
         if isinstance(each, Fault) and each.verdict.cause is Cause.WRONG_LAUNCH:
             return each.verdict
+    if verdict.outcome is Outcome.SUCCEEDED:
+        doubts = (Note(EARLIER_WARNING, f"WARNING: {text}.") for text in groups.doubts)
+        verdict = verdict.with_notes(*doubts)
     if (groups.is_whole and not groups.is_unused) or verdict.cause is Cause.LEFT_IN_BACKGROUND:
         return verdict
     if verdict.outcome is not Outcome.SUCCEEDED:

@@ -28,6 +28,7 @@ class GroupJoins:
         self.is_expected = False  # a Python that should join has run
         self.is_unused = False  # a rank has joined, but trains without a collective call
         self.warnings: dict[str, str] = {}  # by topic
+        self.doubts: list[str] = []  # about a script's launches
         self._nodes = nodes
         self._groups: dict[int, dict[int, _Owner]] = {}  # by size, then by rank
 

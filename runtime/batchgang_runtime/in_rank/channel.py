@@ -3,14 +3,19 @@
 import contextlib
 import os
 import select
+import signal
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from batchgang_runtime.model.variables import PROBE_SOCKET
 from batchgang_runtime.protocol import wire
+from batchgang_runtime.protocol.groups import LaunchDoubt, LaunchEnded
 
 _SEND_TIMEOUT_S = 5
+_STOPPED_WITHIN_S = 120.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _Socket, _poll = socket.socket, select.poll  # before gevent or the like replaces them
 
@@ -78,3 +83,20 @@ def tell(path: str, message: wire.Message) -> None:
         channel = Channel(path)
         channel.send(message)
         channel.close()
+
+
+def report_end_of_launch(what: str, code: int, *, stops_at_failure: bool) -> None:
+    """If it stops there, this waits to be stopped, so the script never gets to its next line."""
+    path, what = os.environ.get(PROBE_SOCKET, ""), what[:200]
+    if not (code and stops_at_failure):
+        tell(path, LaunchEnded(what, code))
+        if code:
+            tell(path, LaunchDoubt(f"{what} failed with code {code}, and the script went on"))
+        return
+    with contextlib.suppress(OSError, ValueError):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        channel = Channel(path)
+        channel.send(LaunchEnded(what, code, is_fatal=True))
+        select.select([channel.fd], [], [], _STOPPED_WITHIN_S)

@@ -36,8 +36,10 @@ class JoinWatch:
     def install(self) -> None:
         if self._slot is not None:
             self._tell(Present())
-        for name, value in self._given.items():
-            self._doubt(name, value, "the command's wrapper")
+        # What a script sets for its launcher is corrected there.
+        if self._topology.in_launch or not self._topology.starts_launcher:
+            for name in filter(os.environ.__contains__, _WATCHED):
+                self._doubt(name, self._given[name], "the command's wrapper")
         self._watch_variables()
         after_import(C10D, self._watch_joins)
         after_import("torch", StepWatch(self._tell, _place).install)

@@ -44,8 +44,9 @@ class Probe:
     def __init__(self, socket_path: str) -> None:
         self._socket_path = socket_path
         self._channel: Channel | None = None
-        self._rank = int(os.environ["RANK"])
-        self._world_size = int(os.environ["WORLD_SIZE"])
+        # Outside a launch, a script's Python stands for its node.
+        self._rank = int(os.environ.get("RANK") or os.environ["GROUP_RANK"])
+        self._world_size = int(os.environ.get("WORLD_SIZE") or os.environ["GROUP_WORLD_SIZE"])
         self._store_port = os.environ.get("MASTER_PORT")
         self._is_in_the_jobs_group = False
         self._main_thread = 0

@@ -6,7 +6,7 @@ or the job may be the mistake, and a guess would change the global batch size.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batchgang_runtime.launchers.line import Flag
 from batchgang_runtime.launchers.topology import Shape, Topology
@@ -72,6 +72,20 @@ def fit_claims(claims: Claims, shape: Shape) -> Fit:
     if shape.nodes > 1 and claims.restarts and claims.restarts.value != "0":
         warnings.append(f"{claims.restarts.source} is unreliable across nodes: use --restarts")
     return Fit(procs, (*corrections, *claims.remarks), tuple(warnings))
+
+
+def without_truths(claims: Claims, topology: Topology | None) -> Claims:
+    if topology and claims.node_rank and claims.node_rank.value == str(topology.node_rank):
+        claims = replace(claims, node_rank=None)
+    if topology and claims.address and claims.address.value == topology.master_address:
+        claims = replace(claims, address=None)
+    return claims
+
+
+def shape_for(claims: Claims, topology: Topology) -> Shape:
+    """In a gang that has shrunk, a script may count the nodes that it has or that it had."""
+    counts_these = claims.nodes and claims.nodes.value == str(topology.nodes)
+    return replace(topology.shape, nodes=topology.nodes) if counts_these else topology.shape
 
 
 def contradictions(claims: Claims, topology: Topology) -> list[str]:

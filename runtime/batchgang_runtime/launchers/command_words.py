@@ -1,14 +1,30 @@
 """Where in a command its program is named, and where that program's arguments begin. No I/O."""
 
+import itertools
 import os.path
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from batchgang_runtime.launchers.pythons import PYTHON
 
-# Only without flags of their own: in `uv run --with deepspeed train.py`, no launcher runs.
-_WRAPPERS = (("env",), ("time",), ("nice",), ("uv", "run"), ("poetry", "run"), ("pixi", "run"))
+# Of `uv run`. Any other flag of its own takes a value, as in `uv run --with deepspeed train.py`.
+_UV_SWITCHES = re.compile(
+    r"-[qvnUms]+|--(all-\w+|no-(?!extra$|group$|.*-package$)[\w-]+|only-dev|dev|module|script|exact"
+    r"|isolated|active|locked|frozen|upgrade|reinstall|refresh|compile-bytecode|managed-python"
+    r"|quiet|verbose|offline|native-tls|system-certs|preview|require-build-hashes)"
+)
+# Each with those of its flags that take a value, and the words that come before its command.
+_WRAPPERS: dict[tuple[str, ...], tuple[Collection[str], int]] = {
+    ("env",): (("-u", "--unset", "-C", "--chdir"), 0),
+    ("nice",): (("-n", "--adjustment"), 0),
+    ("numactl",): (("-N", "-m", "-C", "-i", "-p", "--cpunodebind", "--membind", "--interleave"), 0),
+    ("timeout",): (("-k", "--kill-after", "-s", "--signal"), 1),
+    ("conda", "run"): (("-n", "--name", "-p", "--prefix", "--cwd"), 0),
+    ("pixi", "run"): (("-e", "--environment", "--manifest-path"), 0),
+    **dict.fromkeys([("time",), ("nohup",), ("exec",), ("stdbuf",), ("poetry", "run")], ((), 0)),
+}
+_ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _PYTHON_FLAG = re.compile(r"-[bBdEiIOPqRsSuvx]*(?:(?P<letter>[cmWX])(?P<value>.*))?", re.DOTALL)
 _LOCAL_RANK_FLAGS = {"dash": "--local-rank", "underscore": "--local_rank"}
 
@@ -21,8 +37,8 @@ class Executable:
 
 
 def find_program(command: Sequence[str]) -> Executable:
-    """Looks through plain wrappers, and through Python to what it runs."""
-    at = _after_wrappers(command)
+    """Looks through wrappers, and through Python to what it runs."""
+    at = after_wrappers(command)
     name = _base(command[at]) if at < len(command) else ""
     if not PYTHON.fullmatch(name.lower()):
         return Executable(name, at + 1, under_python=False)
@@ -48,17 +64,46 @@ def with_local_rank(command: Sequence[str], style: str, local_rank: int) -> list
     return [*command[:at], local_rank_flag(style, local_rank), *command[at:]]
 
 
-def _after_wrappers(command: Sequence[str]) -> int:
+def split_assignments(command: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """`NAME=value program` means what it does in a shell."""
+    pairs = [word.partition("=")[::2] for word in itertools.takewhile(_ASSIGNMENT.match, command)]
+    return dict(pairs), list(command[len(pairs) :])
+
+
+def uv_run_at(command: Sequence[str], at: int) -> int | None:
+    """Where the words after `uv run` begin, if that is what stands `at` this word."""
+    if at >= len(command) or _base(command[at]) != "uv":
+        return None
+    at = _after_flags(command, at + 1, uv_takes_a_value)
+    return at + 1 if "run" in command[at : at + 1] else None
+
+
+def after_wrappers(command: Sequence[str], *, through_uv: bool = True) -> int:
     at = 0
     while at < len(command):
         words = (_base(command[at]), *command[at + 1 : at + 2])
-        wrapper = next((each for each in _WRAPPERS if words[: len(each)] == each), None)
-        if wrapper:
-            at += len(wrapper)
-        elif at and re.match(r"\w+=", command[at]):
+        if wrapper := next((each for each in _WRAPPERS if words[: len(each)] == each), None):
+            with_values, more = _WRAPPERS[wrapper]
+            at = _after_flags(command, at + len(wrapper), with_values.__contains__) + more
+        elif through_uv and (own := uv_run_at(command, at)):
+            at = _after_flags(command, own, uv_takes_a_value)
+        elif _ASSIGNMENT.match(command[at]):
             at += 1
         else:
             break
+    return min(at, len(command))
+
+
+def uv_takes_a_value(flag: str) -> bool:
+    has_its_value = "=" in flag or (len(flag) > 2 and not flag.startswith("--"))
+    return not has_its_value and not _UV_SWITCHES.fullmatch(flag)
+
+
+def _after_flags(command: Sequence[str], at: int, takes_a_value: Callable[[str], bool]) -> int:
+    while at < len(command) and command[at].startswith("-"):
+        if command[at] == "--":
+            return at + 1
+        at += 1 + takes_a_value(command[at])
     return at
 
 

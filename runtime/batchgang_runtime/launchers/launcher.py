@@ -9,7 +9,7 @@ from batchgang_runtime.launchers.command_words import local_rank_flag
 from batchgang_runtime.launchers.line import Grammar, Line
 from batchgang_runtime.launchers.topology import Topology
 
-_MOST_FILE_BYTES = 1024 * 1024
+MOST_FILE_BYTES = 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class Surroundings:
     environ: Mapping[str, str]
     folder: Path = Path()
 
-    def read(self, name: str) -> str | None:
+    def read(self, name: str, most_bytes: int = MOST_FILE_BYTES) -> str | None:
         """None if it cannot be read. The launcher itself will complain of a missing file."""
         try:
             if not (self.folder / name).is_file():
                 return None
             with (self.folder / name).open("rb") as file:
-                return file.read(_MOST_FILE_BYTES).decode("utf-8-sig", errors="replace")
-        except OSError:
+                return file.read(most_bytes).decode("utf-8-sig", errors="replace")
+        except (OSError, ValueError):
             return None
 
 

@@ -30,3 +30,8 @@ def _shebang(program: str) -> list[str]:
         if line.startswith(b"#!") and b"\0" not in line:
             return line[2:].decode(errors="replace").split()
     return []
+
+
+def is_a_python_script(command: Sequence[str], environ: Mapping[str, str]) -> bool:
+    program = shutil.which(command[0], path=environ.get("PATH")) if command else None
+    return any(PYTHON.fullmatch(Path(word).name) for word in _shebang(program or ""))

@@ -1,11 +1,11 @@
-"""Finds the launcher in a command. `local`, `submit` and every node go by this one reading."""
+"""Finds the launcher in a command."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from batchgang_runtime.launchers.accelerate import ACCELERATE
-from batchgang_runtime.launchers.claims import Claims, Fit, fit_claims
+from batchgang_runtime.launchers.claims import Claims, Fit, fit_claims, without_truths
 from batchgang_runtime.launchers.command_words import find_program
 from batchgang_runtime.launchers.deepspeed import DEEPSPEED
 from batchgang_runtime.launchers.framework_variables import framework_variables, torchrun_defaults
@@ -14,7 +14,6 @@ from batchgang_runtime.launchers.line import Line, parse_line
 from batchgang_runtime.launchers.topology import Shape, Topology
 from batchgang_runtime.launchers.torchrun import TORCH_LAUNCH, TORCHRUN
 from batchgang_runtime.model.errors import ConfigError
-from batchgang_runtime.model.options import JobOptions
 
 # By program or module, and subcommand.
 _LAUNCHERS: dict[tuple[str, ...], Launcher] = {
@@ -28,6 +27,7 @@ _LAUNCHERS: dict[tuple[str, ...], Launcher] = {
     ("deepspeed",): DEEPSPEED,
     ("deepspeed.launcher.runner",): DEEPSPEED,
 }
+LAUNCHER_PROGRAMS = tuple({words[0]: None for words in _LAUNCHERS if "." not in words[0]})
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,15 @@ class Launch:
     def claims(self) -> Claims:
         return self.launcher.claims(self.line, self.surroundings)
 
-    def fit(self, shape: Shape) -> Fit:
-        """Raises ConfigError if the line cannot be corrected."""
+    @property
+    def script_name(self) -> str:
+        return next(filter("--".__ne__, self.line.script), "")
+
+    def fit(self, shape: Shape, true_of: Topology | None = None) -> Fit:
+        """What is `true_of` this node needs no correction. Raises ConfigError if none will do."""
         name = self.launcher.name
         try:
-            fit = fit_claims(self.claims(), shape)
+            fit = fit_claims(without_truths(self.claims(), true_of), shape)
         except ConfigError as error:
             raise ConfigError(f"{name} {error}", error.advice) from None
         corrections = tuple(f"correcting {name} {each}" for each in fit.corrections)
@@ -67,21 +71,21 @@ class Launch:
 
 
 def recognise(command: Sequence[str], surroundings: Surroundings) -> Launch | None:
+    if found := _find_launcher(command):
+        line = parse_line(command, found[1], found[0].grammar)
+        return Launch(found[0], line, surroundings) if line.script else None  # as for --help
+    return None
+
+
+def names_a_launcher(command: Sequence[str]) -> bool:
+    return _find_launcher(command) is not None
+
+
+def _find_launcher(command: Sequence[str]) -> tuple[Launcher, int] | None:
+    """With the word at which its arguments begin."""
     program = find_program(command)
     words = (program.name, *command[program.arguments_at :])
     for length in (1, 2):
         if launcher := _LAUNCHERS.get(words[:length]):
-            line = parse_line(command, program.arguments_at + length - 1, launcher.grammar)
-            return Launch(launcher, line, surroundings) if line.script else None  # as for --help
+            return launcher, program.arguments_at + length - 1
     return None
-
-
-def options_for(
-    command: Sequence[str], options: JobOptions, nodes: int, gpus: int, surroundings: Surroundings
-) -> JobOptions:
-    """A launcher runs once per node, and may choose the processes. Raises ConfigError."""
-    launch = recognise(command, surroundings)
-    if launch is None:
-        return options
-    fit = launch.fit(Shape(nodes, gpus, options.procs))
-    return replace(options, per_node=True, procs=fit.procs)

@@ -34,6 +34,12 @@ class Topology:
     local_rank_arg: str | None = None
     generation: int = 0  # which start of the ranks this is
     wanted_nodes: int = 0  # what a launch line was written for, though the gang may have shrunk
+    starts_launcher: bool = False  # as the option of that name
+    knows_nodes: bool = True  # the command is written for several, and tells them apart
+    stops_at_failure: bool = False  # of any launch, as the command itself would go on
+    launches_due: int | None = None  # that the script is sure to make; None if it is no script
+    in_launch: bool = False  # the port is that of a launch which has begun
+    workspace: str = ""  # of a submitted job: what is in it is not the image's
 
     @property
     def world_size(self) -> int:
@@ -49,6 +55,11 @@ class Topology:
     def joined_mark(self) -> Path:
         """Exists once a process on this node has set out to join the job's group."""
         return Path(self.scratch, f"joined-{self.generation}")
+
+    @property
+    def widened_mark(self) -> Path:
+        """Exists once a launch for one machine has been given all nodes."""
+        return Path(self.scratch, f"widened-{self.generation}")
 
     @property
     def shape(self) -> Shape:

@@ -63,7 +63,11 @@ def _fit(line: Line, topology: Topology, _: Surroundings, *, passes_local_rank: 
     script_flags = elastic_script_flags(topology)
     if script_flags and passes_local_rank:
         flags.append("--use_env")  # or it adds its own spelling too
-    argv = line.rebuilt(drop=(*_REPLACED, "standalone"), add=flags, script_flags=script_flags)
+    drop = [*_REPLACED, "standalone"]
+    if topology.in_launch and line.flag("rdzv_id"):  # each node has drawn its own $RANDOM
+        drop.append("rdzv_id")
+        flags.append(f"--rdzv_id={topology.master_port}")
+    argv = line.rebuilt(drop=drop, add=flags, script_flags=script_flags)
     # No flag can undo these, if they are inherited.
     return Fitted(argv, {"PET_STANDALONE": "0", "PET_RDZV_ENDPOINT": ""})
 

@@ -27,6 +27,8 @@ FEATURES = (
     "live",
     "shell",
     "hold_on_failure",
+    "starts_launcher",
+    "uv",
 )
 
 # A job that needs a feature has version 2, so that the first release refuses it too.

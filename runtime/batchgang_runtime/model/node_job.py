@@ -23,6 +23,7 @@ class NodeJob:
     place: JobPlace | None  # of a submitted job
     bench: BenchOptions | None  # in place of the command
     live_file: Path | None = None  # where the main node keeps its snapshot
+    workspace: Path | None = None  # holds a submitted job's code and packages, once they are there
 
     @property
     def size(self) -> GangSize:

@@ -264,6 +264,12 @@ class JobOptions:
         "TIME",
         "After a failure and the uploads, keep the nodes this long, for `batchgang shell`.",
     )
+    starts_launcher: bool = option(
+        False,
+        switch,
+        None,
+        "The command starts torchrun, accelerate or deepspeed. Needed only if no script shows it.",
+    )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ PROTOCOL = 2
 KILL_WAIT_S = 3.0
 RELEASE_WAIT_S = 20.0
 
+STORE_PORTS = 4  # in a row, from the one that is claimed: a script's launches take turns at them
+
 
 @dataclass(frozen=True)
 class Heartbeat(Message):

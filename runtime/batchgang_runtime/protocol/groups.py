@@ -30,6 +30,38 @@ class GroupWarning(GroupNews):
 
 
 @dataclass(frozen=True)
+class Launching(GroupNews):
+    """The command is starting a launcher, or a step of srun's."""
+
+    number: int  # on its node, from 1
+    what: str
+
+
+@dataclass(frozen=True)
+class LaunchNotice(GroupNews):
+    """Shown once, however many nodes say it."""
+
+    text: str
+    is_a_warning: bool = False
+
+
+@dataclass(frozen=True)
+class LaunchDoubt(GroupNews):
+    """A warning that is repeated in the verdict, even of a success."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class LaunchEnded(Message):
+    """Of a launch or any step of srun's, for the agent."""
+
+    what: str
+    code: int
+    is_fatal: bool = False  # the agent ends the command, or else closes the connection
+
+
+@dataclass(frozen=True)
 class Present(GroupNews):
     """A Python process that should join the job's group has started."""
 

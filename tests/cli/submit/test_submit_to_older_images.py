@@ -49,6 +49,7 @@ def test_every_feature_that_is_an_option_is_needed_once_it_is_used():
         spares=1,
         min_nodes=1,
         hold_on_failure=1,
+        starts_launcher=True,
     )
     names = [each.name for each in OPTIONS if each.name in FEATURES]
     assert needed_features(JobSpec(["ls"], copy_checkpoints="a"), used) == [*names, "from"]

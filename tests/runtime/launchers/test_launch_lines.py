@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from batchgang.local.plan import local_options
 from batchgang_runtime.launchers import accelerate, deepspeed, torchrun
 from batchgang_runtime.launchers.command_words import with_local_rank
-from batchgang_runtime.launchers.hidden import judge_hidden
+from batchgang_runtime.launchers.hidden import refuse_unless_true
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.recognise import recognise
 from batchgang_runtime.launchers.topology import Shape, Topology
@@ -251,25 +251,20 @@ def test_a_later_versions_switch_does_not_swallow_the_script(read):
         ("torchrun --nnodes=2 --node_rank=0 t.py", "this node's rank is 1"),
         ("torchrun --nnodes=8 t.py", "contradicts the job"),
         ("torchrun --rdzv_backend=c10d --rdzv_endpoint=localhost:0 t.py", "node is 10.0.0.5"),
-        ("accelerate launch --num_processes 4 t.py", "the whole job"),
-        ("deepspeed --master_addr 10.9.9.9 t.py", "the main node is 10.0.0.5"),
+        ("accelerate launch --num_machines 2 --num_processes 4 t.py", "the whole job"),
+        ("deepspeed --num_nodes 2 --master_addr 10.9.9.9 t.py", "the main node is 10.0.0.5"),
         ("torchrun --nnodes=2 --node_rank=1 --master_addr=10.0.0.5 --master_port=1 t.py", None),
         ("torchrun --rdzv_backend=c10d --rdzv_endpoint=main.internal:1 --node_rank=0 t.py", None),
-        ("accelerate launch t.py", None),
+        ("torchrun t.py", None),
+        ("accelerate launch t.py", "each node would train alone"),
     ],
 )
-def test_a_hidden_launcher_is_refused_only_for_what_is_untrue(read, child, line, said):
+def test_a_launcher_out_of_reach_is_refused_only_for_what_is_untrue(read, child, line, said):
     if said:
         with pytest.raises(ConfigError, match=said):
-            judge_hidden(read(line), child, can_fit=True)
+            refuse_unless_true(read(line), child)
     else:
-        assert judge_hidden(read(line), child, can_fit=True) == child
-
-
-def test_a_hidden_launcher_that_we_cannot_reach_must_know_the_topology_itself(read, child):
-    assert judge_hidden(read("torchrun t.py"), child, can_fit=False) == child
-    with pytest.raises(ConfigError, match="each node would train alone"):
-        judge_hidden(read("accelerate launch t.py"), child, can_fit=False)
+        refuse_unless_true(read(line), child)
 
 
 @pytest.mark.parametrize(

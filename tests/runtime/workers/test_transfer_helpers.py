@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 from botocore.exceptions import ClientError, NoCredentialsError
 
-from batchgang_runtime.agent import requirements
+from batchgang_runtime.agent.packages import install as installing
+from batchgang_runtime.launchers.uv_run import Packages
 from batchgang_runtime.model.output_plan import OutputPlan, Source
 from batchgang_runtime.protocol.files import TransferError
 from batchgang_runtime.system import s3
@@ -31,15 +32,15 @@ def plain_processes(monkeypatch, tmp_path):
         return done.returncode, done.stdout
 
     monkeypatch.setattr(s3, "capture", capture)
-    monkeypatch.setattr(requirements, "capture", capture)
+    monkeypatch.setattr(installing, "capture", capture)
     monkeypatch.chdir(tmp_path)
 
 
 def install(python, text, **variables):
     Path("needs.txt").write_text(f"--no-index\n{text}\n")
     environ, overlay = {**os.environ, **variables}, Path("env").absolute()
-    work = requirements.install_requirements(
-        None, python, "needs.txt", overlay, environ, time.monotonic() + 600
+    work = installing.install_packages(
+        None, python, Packages("needs.txt"), overlay, environ, time.monotonic() + 600, print
     )
     return {**environ, **asyncio.run(work)}
 

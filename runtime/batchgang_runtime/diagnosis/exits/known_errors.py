@@ -128,7 +128,8 @@ _RAISED = {
         r"The server socket has failed to listen.*(EADDRINUSE|[Aa]ddress already in use)",
         "something already listens on the port of torch's store",
         "If the script starts a second trainer after init_process_group, only one of the two may "
-        "call that. If it sets MASTER_PORT, leave that to batchgang.",
+        "call that. If it sets MASTER_PORT, leave that to batchgang. If it starts a launcher "
+        "itself, add --starts-launcher.",
     ),
     "nothing-to-rename": KnownError(
         r"^FileNotFoundError: .*' -> '",
