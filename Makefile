@@ -33,7 +33,7 @@ lint: .venv/.dev-installed
 	$(BIN)/mypy
 
 # One of them: make bench ONLY=scale ARGS=--help
-ONLY ?= start_up log_lines faults recovery network hangs stragglers probe_cost clean_exit scale soak transfers help_time chart
+ONLY ?= start_up launch_scripts packages log_lines faults recovery network hangs stragglers probe_cost clean_exit scale soak transfers help_time chart
 bench: .venv/.dev-installed
 	@missed=0; for name in $(ONLY); do \
 	  echo "== $$name"; PYTHONPATH=tests $(BIN)/python benchmarks/$$name.py $(ARGS) || missed=1; \
