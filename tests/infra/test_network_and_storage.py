@@ -263,6 +263,7 @@ def test_the_description_tells_the_command_all_it_needs():
         "environment_kind": "Efa",
         "hosts": ANY,
         "features": list(FEATURES),
+        "torch": "2.13.0",
     }
     assert {gpu.queue.id, gpu.definition.id, gpu.description.id} < set(whole.raw["DependsOn"])
 
