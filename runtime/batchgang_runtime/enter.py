@@ -14,7 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
+from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, as_shell
 from batchgang_runtime.protocol import entry
 
 _OFFER_S = 10.0
@@ -82,7 +82,7 @@ def _run(command: Sequence[str], variables: Mapping[str, str]) -> int:
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
-    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+    return as_shell(process.returncode)
 
 
 def _pass_output_on(process: "subprocess.Popen[bytes]") -> None:

@@ -18,7 +18,7 @@ from batchgang.inside.sessions import BatchNodes, LocalNodes, Session
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import numbered
-from batchgang_runtime.model.verdict import EXIT_INTERRUPTED, EXIT_MISCONFIGURED
+from batchgang_runtime.model.verdict import EXIT_INTERRUPTED, EXIT_MISCONFIGURED, as_shell
 from batchgang_runtime.protocol import entry
 
 _AT_ONCE = 32
@@ -108,7 +108,7 @@ def _hand_over(session: Session) -> int:
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         code = process.wait()
-    return code if code >= 0 else 128 - code
+    return as_shell(code)
 
 
 def _write(kind: str, data: bytes) -> None:

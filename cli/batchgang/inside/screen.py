@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from batchgang.watch.explain.live import live_lines, pace
 from batchgang.watch.jobs.live import Reading
 from batchgang.watch.terminal import harmless
-from batchgang_runtime.diagnosis.use.overview import mean
+from batchgang_runtime.diagnosis.use.overview import least_waiting, mean
 from batchgang_runtime.model import live
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.live import NodeView, Snapshot
@@ -67,7 +67,7 @@ def _pace(ranks: Sequence[RankUse]) -> str:
 
 _OF_NODES: list[Column[NodeSample]] = [
     Column("pace", 5, lambda use: _pace(use.ranks)),
-    Column("waits", 1, lambda use: _percent(_of_known(min, (r.waiting for r in use.ranks)))),
+    Column("waits", 1, lambda use: _percent(least_waiting(use))),
     Column("GPU", 0, lambda use: _percent(mean(gpu.busy for gpu in use.gpus))),
     Column(
         "GPU mem",

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from batchgang.submit.launch_line import Upload
 from batchgang.submit.spec import SHORTEST_TIMEOUT_S, JobSpec
 from batchgang_runtime.arguments import require_command
 from batchgang_runtime.launchers.command_words import split_assignments
@@ -16,7 +17,7 @@ def with_commands_defaults(spec: JobSpec, *, has_nodes: bool) -> JobSpec:
     assigned, command = split_assignments(spec.command)
     require_command(command, "batchgang submit --nodes 2")
     spec = replace(spec, command=command, env={**spec.env, **assigned})
-    surroundings = Surroundings(spec.env, spec.folder) if spec.folder else _Nowhere(spec.env)
+    surroundings = Surroundings(spec.env, spec.folder) if spec.folder else Upload(spec.env)
     request = request_of(read_script(command, surroundings))
     name = re.sub(r"[^\w-]+", "-", request.name or "", flags=re.ASCII).strip("-_")[:128]
     limit_s = request.seconds and max(request.seconds, SHORTEST_TIMEOUT_S)
@@ -26,8 +27,3 @@ def with_commands_defaults(spec: JobSpec, *, has_nodes: bool) -> JobSpec:
         name=spec.name or name or None,
         timeout_s=spec.timeout_s or limit_s,
     )
-
-
-class _Nowhere(Surroundings):
-    def read(self, name: str, most_bytes: int = 0) -> None:
-        return None

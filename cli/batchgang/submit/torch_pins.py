@@ -34,7 +34,7 @@ def refuse_another_torch(packages: Packages, upload: Surroundings, torch: str | 
         # Of a file with a wrong shape, uv says more than we could.
         with contextlib.suppress(AttributeError, TypeError):
             wishes += _of_the_project(packages, upload, torch)
-    for source, text in wishes if torch else ():
+    for source, text in wishes:
         if torch and _rules_out(text, torch):
             raise ConfigError(
                 f"{source} asks for {text}, but the image has torch {torch}, with its NCCL",

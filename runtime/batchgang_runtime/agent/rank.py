@@ -30,6 +30,7 @@ from batchgang_runtime.diagnosis.nan_losses import LossWatch
 from batchgang_runtime.launchers.topology import read_topology
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.variables import PROBE_SOCKET
+from batchgang_runtime.model.verdict import as_shell
 from batchgang_runtime.protocol.control import Exited, Worker
 from batchgang_runtime.protocol.groups import LaunchDoubt
 from batchgang_runtime.protocol.wire import Send
@@ -144,7 +145,7 @@ class Rank:
     def _on_failed_launch(self, code: int) -> bool:
         """It counts as the command's own failure, as under `set -e`."""
         if is_news := self.running and self._asked_at == math.inf:
-            asyncio.get_running_loop().call_soon(self._conclude, code if code > 0 else 128 - code)
+            asyncio.get_running_loop().call_soon(self._conclude, as_shell(code))
         return is_news
 
     def _ended(self, code: int) -> None:

@@ -21,6 +21,7 @@ from batchgang_runtime.model.verdict import (
     Note,
     Outcome,
     Verdict,
+    as_shell,
     bad_node,
     failed,
     misconfigured,
@@ -79,7 +80,7 @@ def crashed(culprit: RankExit, later: Sequence[RankExit]) -> Verdict:
         summary += f" ({numbered('rank', (each.true_rank for each in later))} failed after it)"
     code = _job_exit_code(culprit)
     own = _own_code(culprit)
-    advice = advice_for(culprit.report.known_error) or _ADVICE_BY_CODE.get(_as_shell(own), "")
+    advice = advice_for(culprit.report.known_error) or _ADVICE_BY_CODE.get(as_shell(own), "")
     if culprit.report.code == EXIT_BAD_NODE:
         advice = f"Code {EXIT_BAD_NODE} would make Batch retry the job, so it is not passed on."
     elif not advice and _order_may_mislead(culprit, later):
@@ -169,16 +170,12 @@ def _own_code(ended: RankExit) -> int:
     return ended.report.code if worker is None or worker.code is None else worker.code
 
 
-def _as_shell(code: int) -> int:
-    return 128 - code if code < 0 else code
-
-
 def _as_seen_by(victim: RankExit) -> str:
     return f"As seen by {_who(victim)}:\n{victim.report.evidence}"
 
 
 def _job_exit_code(ended: RankExit) -> int:
-    code = _as_shell(ended.report.code)
+    code = as_shell(ended.report.code)
     return 1 if code == EXIT_BAD_NODE else code
 
 

@@ -17,7 +17,7 @@ from batchgang_runtime.launchers.launches import begin_launch, rank_variables
 from batchgang_runtime.launchers.recognise import recognise
 from batchgang_runtime.launchers.topology import Topology
 from batchgang_runtime.model.errors import ConfigError
-from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
+from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, as_shell
 from batchgang_runtime.protocol.groups import Refusal
 from batchgang_runtime.protocol.wire import Send
 
@@ -61,7 +61,7 @@ def run_as_a_rank(topology: Topology, tell: Send) -> NoReturn:
     topology = begin_launch(replace(topology, procs=1), sys.argv[0], tell)
     signal.signal(signal.SIGTERM, lambda *_: None)  # the node signals the rank itself
     code = subprocess.call(sys.orig_argv, env={**os.environ, **rank_variables(topology, 1, 0)})
-    code = code if code >= 0 else 128 - code
+    code = as_shell(code)
     report_end_of_launch(sys.argv[0], code, stops_at_failure=topology.stops_at_failure)
     os._exit(code)
 

@@ -23,7 +23,7 @@ from batchgang_runtime.launchers.topology import Topology, read_topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count
 from batchgang_runtime.model.variables import PROBE_SOCKET, VISIBLE_DEVICES
-from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
+from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, as_shell
 from batchgang_runtime.protocol.groups import LaunchDoubt, LaunchNotice, Refusal
 
 _LOOK_S = 0.02
@@ -153,4 +153,4 @@ def _run_tasks(step: Step, variables: Sequence[Mapping[str, str]]) -> int:
                 with contextlib.suppress(OSError):
                     task.kill() if signalled else task.terminate()
             signalled = True
-    return failure if failure >= 0 else 128 - failure
+    return as_shell(failure)

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from batchgang_runtime.launchers.command_words import after_wrappers, find_program
 from batchgang_runtime.launchers.front_ends import front_end_in
@@ -45,13 +46,13 @@ class Script:
         lines = (line for each in self.sources for line in each.text.splitlines())
         return any(re.search(pattern, line) for line in lines if not line.lstrip().startswith("#"))
 
-    @property
+    @cached_property
     def launches(self) -> list[ShellCommand]:
         """Those that start a launcher, without any `srun` before it."""
         inner = (replace(each, words=tuple(behind_srun(each.words))) for each in self.commands)
         return [each for each in inner if _launches(each.words)]
 
-    @property
+    @cached_property
     def steps(self) -> list[ShellCommand]:
         return [each for each in self.commands if _srun_at(each.words) is not None]
 

@@ -1,10 +1,8 @@
 """The packages that a job may not replace: the image's torch and its NCCL."""
 
-import re
 from collections.abc import Mapping
 
 UV_CACHE = "batchgang-cache/uv"  # in the scratch folder, which a warm host keeps
-HELD = re.compile(r"torch|nvidia-nccl(-cu\d+)?")
 _OTHER_TORCH_ADVICE = (
     "Loosen the requirement; for a uv.lock, run `uv lock --upgrade-package torch=={version}`. Or "
     "build that torch into the image: set `base` under [images.gpu] or [images.cpu] in "

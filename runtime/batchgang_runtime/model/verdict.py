@@ -156,6 +156,11 @@ def stopped(cause: Cause, summary: str, advice: str = "", evidence: str = "") ->
     return Verdict(Outcome.STOPPED, EXIT_STOPPED, summary, (), evidence, advice, cause)
 
 
+def as_shell(code: int) -> int:
+    """A process's exit code as a shell gives it. Python's is minus the signal that killed it."""
+    return 128 - code if code < 0 else code
+
+
 def render(verdict: Verdict, time_use: str = "") -> str:
     lines = [_heading(verdict.outcome) + verdict.summary, *render_evidence(verdict.evidence)]
     lines += filter(None, [verdict.advice, time_use])

@@ -18,7 +18,7 @@ from batchgang_runtime.launchers.front_ends import PROGRAMS
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.recognise import LAUNCHER_PROGRAMS
 from batchgang_runtime.launchers.uv_run import LOCK, PYPROJECT, Packages
-from batchgang_runtime.model.held_packages import HELD, UV_CACHE, other_torch_advice
+from batchgang_runtime.model.held_packages import UV_CACHE, other_torch_advice
 from batchgang_runtime.model.phrases import describe_exit, shorten
 from batchgang_runtime.model.variables import SCRATCH_DIR
 from batchgang_runtime.protocol.files import Problem, TransferError
@@ -106,7 +106,7 @@ class _Installation:
         names = (
             each.name.partition("-")[0].replace("_", "-") for each in folder.glob("*.dist-info")
         )
-        if brought := [name for name in names if HELD.fullmatch(name) and name in self._held]:
+        if brought := [name for name in names if name in self._held]:
             summary = f"{self._packages} would replace the image's {' and '.join(brought)}"
             raise TransferError(Problem(summary, other_torch_advice(self._held)))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median_low
 
 from batchgang_runtime.diagnosis.use.evidence import Samples, throttling
-from batchgang_runtime.diagnosis.use.shortages import IDLE_BELOW, is_low, rooms_of
+from batchgang_runtime.diagnosis.use.shortages import idle_in, is_low, rooms_of
 from batchgang_runtime.model.live import GangUse
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.model.timeline import Straggler
@@ -43,9 +43,7 @@ def concerns(sample: NodeSample, late: Sequence[Straggler]) -> tuple[str, ...]:
         found.append("slows the gang")
     found += (f"{name} {r.share:.0%} full" for name, r in rooms_of(sample).items() if is_low(r))
     found += throttling(sample)
-    if idle := [
-        each.gpu for each in sample.gpus if each.busy is not None and each.busy < IDLE_BELOW
-    ]:
+    if idle := idle_in(sample):
         found.append(f"{numbered('GPU', idle)} idle")
     if sample.efa_faults:
         found.append(count(sample.efa_faults, "EFA fault"))

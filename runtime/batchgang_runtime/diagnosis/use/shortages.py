@@ -9,7 +9,7 @@ from batchgang_runtime.model.phrases import duration, numbered, size
 from batchgang_runtime.protocol.samples import NodeSample, Room
 
 IDLE_GPUS = "idle GPUs"
-IDLE_BELOW = 0.05
+_IDLE_BELOW = 0.05
 _IDLE_S = 300.0
 _LOW_SHARE, _LOW_BYTES = 0.1, 20 * 2**30  # of room left, whichever is less
 _TREND_SAMPLES, _TREND_S = 7, 300.0
@@ -29,6 +29,10 @@ def is_low(room: Room) -> bool:
     return room.total - room.used < min(_LOW_SHARE * room.total, _LOW_BYTES)
 
 
+def idle_in(sample: NodeSample) -> list[int]:
+    return [each.gpu for each in sample.gpus if each.busy is not None and each.busy < _IDLE_BELOW]
+
+
 class ShortageSearch:
     """One for each start of the ranks."""
 
@@ -40,10 +44,7 @@ class ShortageSearch:
 
     def note(self, node: int, sample: NodeSample, now: float) -> None:
         since = self._idle_since.get(node, {})
-        idle = (
-            each.gpu for each in sample.gpus if each.busy is not None and each.busy < IDLE_BELOW
-        )
-        self._idle_since[node] = {gpu: since.get(gpu, now) for gpu in idle}
+        self._idle_since[node] = {gpu: since.get(gpu, now) for gpu in idle_in(sample)}
         for name, room in rooms_of(sample).items():
             self._used[node, name].append((now, room.used))
 
