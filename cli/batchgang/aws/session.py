@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import boto3
+from botocore.auth import AUTH_TYPE_MAPS, S3SigV4Auth, SigV4Auth
 from botocore.config import Config
 from botocore.credentials import Credentials
 from botocore.exceptions import ClientError, NoCredentialsError
@@ -22,8 +23,13 @@ if TYPE_CHECKING:
     from mypy_boto3_pricing import PricingClient
     from mypy_boto3_s3 import S3Client
     from mypy_boto3_service_quotas import ServiceQuotasClient
+    from mypy_boto3_sns import SNSClient
     from mypy_boto3_ssm import SSMClient
     from mypy_boto3_sts import STSClient
+
+# With awscrt installed, botocore signs in C code that calls back into Python. A Ctrl-C that lands
+# in such a call is swallowed, and comes out as "AWS_ERROR_UNKNOWN". These sign alike, in Python.
+AUTH_TYPE_MAPS.update({"v4": SigV4Auth, "s3v4": S3SigV4Auth})
 
 _USUAL = Config(
     connect_timeout=5,
@@ -67,6 +73,10 @@ class Aws:
     @cached_property
     def ssm(self) -> SSMClient:
         return self._client("ssm")  # type: ignore[no-any-return]
+
+    @cached_property
+    def sns(self) -> SNSClient:
+        return self._client("sns")  # type: ignore[no-any-return]
 
     @cached_property
     def sts(self) -> STSClient:

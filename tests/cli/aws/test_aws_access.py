@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import boto3
 import pytest
@@ -142,3 +143,47 @@ def test_a_price_is_never_picked_from_several():
     assert on_demand_price([product("0.0000"), product("55.04")]) == 55.04
     for unclear in ([], [product("0")], [product("1"), product("2")], ["{}"], ["<html>"]):
         assert on_demand_price(unclear) is None
+
+
+class Signed(Exception):
+    """The request is ready, and is not sent."""
+
+
+@pytest.mark.parametrize(
+    ("service", "call"),
+    [
+        ("batch", lambda client: client.describe_jobs(jobs=["a"])),
+        ("s3", lambda client: client.put_object(Bucket="bucket", Key="key", Body=b"text")),
+    ],
+)
+def test_ctrl_c_at_any_moment_of_signing_stays_a_ctrl_c(service, call):
+    session = boto3.Session("AKIAFAKE", "testing")
+    client, calls_left = getattr(Aws("us-east-1", session), service), 0
+
+    def interrupt(*_):
+        nonlocal calls_left
+        if (calls_left := calls_left - 1) == 0:
+            raise KeyboardInterrupt
+
+    def stop(**_):
+        sys.settrace(None)
+        raise Signed
+
+    def sign(interrupt_at):
+        nonlocal calls_left
+        calls_left = interrupt_at
+        try:
+            call(client)
+        finally:
+            sys.settrace(None)
+
+    client.meta.events.register("before-sign", lambda **_: sys.settrace(interrupt))
+    client.meta.events.register_last("request-created", stop)
+    for _ in range(2):  # the first fills caches
+        with pytest.raises(Signed):
+            sign(0)
+    moments = -calls_left
+    assert moments > 50
+    for moment in range(1, moments):
+        with pytest.raises(KeyboardInterrupt):
+            sign(moment)
