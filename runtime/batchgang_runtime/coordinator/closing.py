@@ -72,9 +72,10 @@ class Closing:
         is_wanted = self._job.options.hold_on_failure and not self._program.signals.received
         return has_failed and bool(is_wanted)
 
-    async def hold(self, verdict: Verdict) -> None:
+    async def hold(self, verdict: Verdict, latest_end: float) -> None:
         """Until the time is up or the job is stopped. The verdict stands either way."""
-        gang, hold_s = self._progress.gang, self._job.options.hold_on_failure
+        gang = self._progress.gang
+        hold_s = min(self._job.options.hold_on_failure, latest_end - now())
         self._live.hold = verdict.summary, now() + hold_s
         nodes, is_submitted = len(gang.roster.connected), bool(self._job.place)
         gang.console.say(notices.holding(verdict, self._job.run_id, nodes, hold_s, is_submitted))

@@ -14,6 +14,7 @@ from batchgang_runtime.coordinator.gang import Gang
 from batchgang_runtime.coordinator.generation import Generation, Tally
 from batchgang_runtime.coordinator.inbox import Inbox
 from batchgang_runtime.coordinator.join import gather_nodes
+from batchgang_runtime.coordinator.limits import Limits
 from batchgang_runtime.coordinator.lineup_file import keep_lineup_in_s3
 from batchgang_runtime.coordinator.live import Live
 from batchgang_runtime.coordinator.live_file import keep_in_file, keep_in_s3
@@ -60,6 +61,7 @@ class Coordinator:
         listeners = self._stack_requests.print_stacks, live.uses.on_sample
         self._inbox = Inbox(progress, pool, transfers, checkpoints, *listeners)
         self._closing = Closing(job, program, progress, pool, self._recoveries, transfers, live)
+        self._limits = Limits(job, program, lambda verdict: self._gang.fail(verdict))
         self._phase_began = now()
         self._can_recover = False  # not from trouble that cut the gang's forming short
 
@@ -75,6 +77,7 @@ class Coordinator:
         job, s3, roster = self._job, self._program.s3, self._roster
         with contextlib.ExitStack() as services:
             services.enter_context(running(self._stack_requests.serve(s3, job.place)))
+            services.enter_context(running(self._limits.run()))
             if job.place and job.size.is_flexible:
                 keeping = keep_lineup_in_s3(self._lineup, s3, job.place, job.hello.attempt)
                 services.enter_context(running(keeping))
@@ -87,9 +90,9 @@ class Coordinator:
             verdict = await self._run_with_recoveries()
             self._enter(State.UPLOADING)
             report = await self._closing.run(verdict)
-            if self._closing.wants_hold(report.verdict):
+            if self._closing.wants_hold(report.verdict) and now() < self._limits.stop_at:
                 self._enter(State.HOLDING)
-                await self._closing.hold(report.verdict)
+                await self._closing.hold(report.verdict, self._limits.stop_at)
         self._enter(State.FINISHED)
         end = report.verdict
         finish = Finish(end.outcome.value, end.exit_code, end.summary, end.cause.value)

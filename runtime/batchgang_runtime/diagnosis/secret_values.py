@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 _SHORTEST_SECRET = 4
-_TELLING_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|_KEY(_|$)", re.IGNORECASE)
+TELLING_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|_KEY(_|$)", re.IGNORECASE)
 
 
 def without_secrets(text: str, environ: Mapping[str, str], inherited: Mapping[str, str]) -> str:
@@ -13,7 +13,7 @@ def without_secrets(text: str, environ: Mapping[str, str], inherited: Mapping[st
     names = {
         spelling: name
         for name, value in environ.items()
-        if inherited.get(name) != value or _TELLING_NAME.search(name)
+        if inherited.get(name) != value or TELLING_NAME.search(name)
         for piece in (value, *value.splitlines())
         if len(piece.strip()) >= _SHORTEST_SECRET
         for raw in [piece.encode(errors="replace")]

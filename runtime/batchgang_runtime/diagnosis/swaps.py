@@ -36,7 +36,7 @@ def ends_the_job(event: Event, layout: Layout) -> bool:
         case Fault(verdict=verdict) if verdict.outcome is Outcome.BAD_NODE:
             return bool(verdict.culprits) and not nodes_at_fault(verdict, layout.main_node)
         case Fault(verdict=verdict):
-            return verdict.outcome is Outcome.MISCONFIGURED
+            return verdict.outcome in (Outcome.MISCONFIGURED, Outcome.STOPPED)
     return False
 
 

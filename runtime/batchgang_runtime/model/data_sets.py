@@ -4,6 +4,7 @@ import errno
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.variables import SCRATCH_DIR
 from batchgang_runtime.protocol.files import Problem, TransferError
@@ -11,6 +12,8 @@ from batchgang_runtime.protocol.files import Problem, TransferError
 # The working folder's path, from whoever made it as a copy of the user's for this node alone.
 WORKING_COPY = "BATCHGANG_WORKING_COPY"
 
+# After a job's folder, it stands for that job's outputs, whichever attempt and node made them.
+_OUTPUTS = ":outputs/"
 _LONGEST_NAME_BYTES = 255
 _FAULTS_OF_THE_JOB = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
@@ -26,6 +29,16 @@ class DataSet:
         folder, _, place = option.partition("=s3://")
         bucket, _, path = place.partition("/")
         return cls(folder, bucket, path)
+
+    @classmethod
+    def of_outputs(cls, folder: str, job: JobPlace, path: str) -> "DataSet":
+        return cls(folder, job.bucket, job.prefix + _OUTPUTS + path)
+
+    @property
+    def outputs(self) -> tuple[JobPlace, str] | None:
+        """The job whose outputs it names and a path in those, or None for a plain prefix."""
+        prefix, mark, path = self.path.partition(f"/{_OUTPUTS}")
+        return (JobPlace(self.bucket, f"{prefix}/"), path) if mark else None
 
     @property
     def url(self) -> str:

@@ -29,6 +29,9 @@ FEATURES = (
     "hold_on_failure",
     "starts_launcher",
     "uv",
+    "max_cost",
+    "job_outputs",
+    "block_end",
 )
 
 # A job that needs a feature has version 2, so that the first release refuses it too.
@@ -86,6 +89,16 @@ class JobPlace:
     @property
     def job_file_key(self) -> str:
         return f"{self.prefix}job.json"
+
+    @property
+    def submission_key(self) -> str:
+        """How the job was asked for. Only the command reads it."""
+        return f"{self.prefix}submission.json"
+
+    @property
+    def spent_prefix(self) -> str:
+        """Under a cost cap, each start of the main node keeps its seconds in an object here."""
+        return f"{self.prefix}spent/"
 
     @property
     def streams_prefix(self) -> str:

@@ -233,7 +233,11 @@ class JobOptions:
         "The script's own checkpoint folder. It is the same on every node and in every attempt.",
     )
     data: tuple[str, ...] = option(
-        (), _data, "DIR=S3_URL", "Put this S3 prefix at DIR on every node first. Repeatable."
+        (),
+        _data,
+        "DIR=S3_URL",
+        "Put this S3 prefix at DIR on every node first; "
+        "or DIR=job:JOB/PATH, an earlier job's outputs. Repeatable.",
     )
     setup: str | None = option(
         None, _command, "COMMAND", "A shell command for each node, after --data and before ranks."

@@ -61,11 +61,14 @@ class Cause(str, Enum):
     NODES_DISAGREE = "nodes_disagree"
     WRONG_LAUNCH = "wrong_launch"
     SIGNAL = "signal"
+    COST_CAP = "cost_cap"
+    BLOCK_ENDS = "block_ends"
 
     # Only Batch knows of these, so only the command gives them.
     CANCELLED = "cancelled"
     TIME_LIMIT = "time_limit"
     QUEUE_BLOCKED = "queue_blocked"
+    EARLIER_JOB_FAILED = "earlier_job_failed"
     IMAGE_UNUSABLE = "image_unusable"
     OUT_OF_MEMORY = "out_of_memory"
 

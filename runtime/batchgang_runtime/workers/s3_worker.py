@@ -13,7 +13,7 @@ from pathlib import Path
 
 def main(task: str, *arguments: str) -> None:
     from batchgang_runtime.protocol.files import ANSWER_MARK, TransferError
-    from batchgang_runtime.workers.s3 import data, fetch, outputs, scan
+    from batchgang_runtime.workers.s3 import data, fetch, limits, outputs, scan
 
     tasks: dict[str, Callable[..., object]] = {
         "fetch": fetch.fetch_job,
@@ -25,6 +25,8 @@ def main(task: str, *arguments: str) -> None:
         "mirror": outputs.mirror,
         "keep-copying": outputs.keep_copying,
         "put": outputs.put_file,
+        "time-spent": limits.time_spent,
+        "block-time-left": limits.block_time_left,
     }
     try:
         answer = {"result": tasks[task](*arguments)}

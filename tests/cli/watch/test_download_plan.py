@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchgang.watch.outputs.picks import overview, picked
-from batchgang.watch.outputs.plan import Stored, plan_download, stays_inside
 from batchgang_runtime.model.output_keys import key_of
+from batchgang_runtime.model.output_tree import Stored, plan_download, stays_inside
 
 
 def plan(contents, **options):

@@ -6,10 +6,10 @@ import uuid
 import pytest
 
 from batchgang.aws.session import Aws
-from batchgang.watch.outputs.plan import plan_download
 from batchgang.watch.outputs.transfer import Result, Transfer, stored_under
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.output_keys import key_of
+from batchgang_runtime.model.output_tree import plan_download
 from batchgang_runtime.model.verdict import Outcome, Verdict
 from support.in_process import command_in
 from support.watched_jobs import store_report, submit_with_place

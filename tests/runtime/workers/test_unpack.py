@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from batchgang_runtime.protocol.files import TransferError
-from batchgang_runtime.workers.s3.unpack import unpack
+from batchgang_runtime.system.unpack import unpack
 
 
 def member(name, kind=tarfile.REGTYPE, *, to="", mode=0o644, content=b""):

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from batchgang.aws.errors import BOTO_ERRORS
 from batchgang.aws.session import Aws
-from batchgang.watch.outputs.plan import Placed, Stored
+from batchgang_runtime.model.output_tree import Placed, Stored
 
 _NAMES_AT_ONCE = 16
 _FIRST_BYTES, _MOST_BYTES = 64 * 1024, 8 * 1024 * 1024

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from batchgang.watch.outputs.plan import Placed
+from batchgang_runtime.model.output_tree import Placed
 
 
 def picked(files: list[Placed], picks: Sequence[str]) -> list[Placed]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from batchgang.watch.outputs.plan import Placed
 from batchgang.watch.outputs.transfer import Done, Result
 from batchgang.watch.terminal import Terminal
+from batchgang_runtime.model.output_tree import Placed
 from batchgang_runtime.model.phrases import count
 
 

@@ -22,7 +22,7 @@ from s3transfer.utils import S3_RETRYABLE_DOWNLOAD_ERRORS
 
 from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
-from batchgang.watch.outputs.plan import Parts, Placed, Stored, stays_inside
+from batchgang_runtime.model.output_tree import Parts, Placed, Stored, stays_inside
 
 _FILES_AT_ONCE = 16
 _FILES_PER_ROUND = 1000

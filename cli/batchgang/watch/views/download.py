@@ -18,12 +18,12 @@ from batchgang.watch.jobs.lineups import last_gang
 from batchgang.watch.logs.events import Selection
 from batchgang.watch.outputs.copies import without_copies
 from batchgang.watch.outputs.picks import overview, picked, unmatched
-from batchgang.watch.outputs.plan import Placed, plan_download
 from batchgang.watch.outputs.summary import some_of, summarise, total_size, visible
 from batchgang.watch.outputs.transfer import Transfer, stored_under
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobPlace
+from batchgang_runtime.model.output_tree import Placed, plan_download
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.model.variables import OUTPUT_DIR, RUNS
 

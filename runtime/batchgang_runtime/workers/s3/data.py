@@ -16,6 +16,7 @@ from batchgang_runtime.protocol.files import Problem, TransferError
 from batchgang_runtime.workers.s3.aws import Progress, notice
 from batchgang_runtime.workers.s3.data_cache import CachedSet, DataFile, bytes_on_disk
 from batchgang_runtime.workers.s3.data_folder import DataFolder, Record, describe
+from batchgang_runtime.workers.s3.job_outputs import list_outputs
 from batchgang_runtime.workers.s3.store import Listed, Store
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 20.0
@@ -101,6 +102,9 @@ class _Stage:
 
     def _list(self) -> list[DataFile]:
         data, prefix = self._data, self._data.prefix
+        if data.outputs:
+            outputs = list_outputs(self._store, *data.outputs)
+            return [DataFile.of(name, listed) for name, listed in outputs.items()]
         found = {each.key: each for each in self._store.list(prefix)}
         keys = files_among({key: each.size for key, each in found.items()}, prefix)
         if not keys and data.path != prefix:

@@ -12,10 +12,10 @@ from typing import Any
 from batchgang_runtime.model.batch import NODE_INDEX
 from batchgang_runtime.model.job_file import FEATURES, JobFile, JobPlace
 from batchgang_runtime.protocol.files import Problem, TransferError
+from batchgang_runtime.system.unpack import unpack
 from batchgang_runtime.workers.s3.aws import Progress, client, explained
 from batchgang_runtime.workers.s3.secret_variables import read_secret
 from batchgang_runtime.workers.s3.store import Listed, Store
-from batchgang_runtime.workers.s3.unpack import unpack
 
 _POLL_S = 5.0
 _S3_ADVICE = "Check that it still exists, and that the job's role may read it."

@@ -79,6 +79,16 @@ def plan_download(
     return placed
 
 
+def names_under(paths: Iterable[str], wanted: str) -> dict[str, str]:
+    """Maps the paths in the folder `wanted` to their names in it. A file keeps its own name."""
+    prefix = f"{wanted}/" if wanted else ""
+    return {
+        path: path.rpartition("/")[2] if path == wanted else path.removeprefix(prefix)
+        for path in paths
+        if path == wanted or path.startswith(prefix)
+    }
+
+
 def stays_inside(link: Parts, target: str) -> bool:
     """Whether a link at that path leads to somewhere in the tree, whatever other links do.
 
