@@ -4,7 +4,7 @@ The job options are declared only in the runtime; `with_options` adds them to a 
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -28,6 +28,16 @@ RegionOption = Annotated[
         "--region",
         metavar="REGION",
         help="Its region. Default: the one in batchgang.toml, else your AWS config's.",
+        show_default=False,
+    ),
+]
+JobFileOption = Annotated[
+    str | None,
+    typer.Option(
+        "--file",
+        "-f",
+        metavar="JOB.toml",
+        help="A file with the command and any of these options. Flags win over it.",
         show_default=False,
     ),
 ]
@@ -74,3 +84,12 @@ def _parameter(option: Option) -> inspect.Parameter:
 def was_given(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name != "DEFAULT"
+
+
+def given_flags(context: typer.Context, renamed: Mapping[str, str]) -> dict[str, Any]:
+    """Only what is on the command line, so that a job file or an earlier job can say the rest."""
+    return {
+        renamed.get(name, name): list(value) if isinstance(value, tuple) else value
+        for name, value in context.params.items()
+        if was_given(context, name) and value not in (None, (), [])
+    }

@@ -9,6 +9,7 @@ Bad input and AWS's refusals raise ConfigError. A job that fails raises nothing:
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,11 +18,12 @@ import boto3
 from batchgang.aws.cluster import open_cluster
 from batchgang.aws.errors import AwsError, aws_errors
 from batchgang.notices import Notices
-from batchgang.submit.defaults import with_commands_defaults
+from batchgang.submit.arguments import parse_dollars
+from batchgang.submit.compose import compose_job
 from batchgang.submit.plan import plan_job
-from batchgang.submit.resume import continuing
 from batchgang.submit.send import SubmitInDoubtError, send_job
-from batchgang.submit.spec import DEFAULT_RETRIES, JobSpec, option_variables
+from batchgang.submit.settings import Settings
+from batchgang.submit.spec import DEFAULT_RETRIES
 from batchgang.watch import api
 from batchgang.watch.api import StillRunningError
 from batchgang.watch.jobs.find import find_job
@@ -53,6 +55,7 @@ class _Default(int):
 
 
 _ONE_BY_DEFAULT = _Default(1)
+_RETRIES_BY_DEFAULT = _Default(DEFAULT_RETRIES)
 
 
 class Client:
@@ -80,37 +83,49 @@ class Client:
         requirements: str | None = None,
         image: str | None = None,
         timeout: timedelta | None = None,
-        retries: int = DEFAULT_RETRIES,
+        retries: int = _RETRIES_BY_DEFAULT,
         resume: str | None = None,
         tags: Mapping[str, str] | None = None,
         options: JobOptions | None = None,
         from_job: str | None = None,
+        like: str | None = None,
+        new_code: bool = False,
+        after: Sequence[str] = (),
+        max_cost: float | None = None,
     ) -> str:
-        """Returns the job's id once Batch has it. Notices go to the logger `batchgang`."""
-        if not command or not command[0]:
+        """Returns the job's id once Batch has it. Notices go to the logger `batchgang`.
+
+        With `like`, an empty command and whatever is left out are that job's.
+        """
+        if (not command and like is None) or (command and not command[0]):
             raise ConfigError("no command to run", "Give one like ['python', 'train.py'].")
-        spec = JobSpec(
-            command,
-            nodes=1 if nodes is _ONE_BY_DEFAULT else nodes,
-            fleet=fleet,
-            name=name,
-            folder=None if folder is None else Path(folder).expanduser(),
-            env=env or {},
-            secrets=secrets or {},
-            variables=_variables(options or JobOptions()),
-            requirements=requirements,
-            image=image,
-            tags=tags or {},
-            timeout_s=None if timeout is None else round(timeout.total_seconds()),
-            retries=retries,
-        )
-        spec = with_commands_defaults(spec, has_nodes=nodes is not _ONE_BY_DEFAULT)
-        notices = Notices(_log)
-        with aws_errors():
-            spec = continuing(
-                self.aws, self.cluster, spec, notices, resume=resume, from_job=from_job
-            )
-            return send_job(self.aws, plan_job(self.aws, self.cluster, spec, notices), notices)
+        given = {
+            "command": command or None,
+            "fleet": fleet,
+            "nodes": None if nodes is _ONE_BY_DEFAULT else nodes,
+            "name": name,
+            "no_upload": folder is None or None,
+            "env": dict(env) if env else None,
+            "secret": dict(secrets) if secrets else None,
+            "requirements": requirements and str(requirements),
+            "image": image,
+            "timeout": None if timeout is None else round(timeout.total_seconds()),
+            "retries": None if retries is _RETRIES_BY_DEFAULT else retries,
+            "resume": resume,
+            "tag": dict(tags) if tags else None,
+            "from": from_job,
+            "like": like,
+            "new_code": new_code or None,
+            "after": ([after] if isinstance(after, str) else list(after)) or None,
+            "max_cost": None if max_cost is None else parse_dollars(str(max_cost)),
+            **_changed(options or JobOptions()),
+        }
+        settings = {key: value for key, value in given.items() if value is not None}
+        aws, cluster, notices = self.aws, self.cluster, Notices(_log)
+        path = None if folder is None else Path(folder).expanduser()
+        with aws_errors(), ExitStack() as cleanup:
+            spec = compose_job(settings, path, lambda: (aws, cluster), notices, cleanup)
+            return send_job(aws, plan_job(aws, cluster, spec, notices), notices)
 
     def wait(self, job: str, timeout: timedelta | None = None) -> Report:
         """Raises TimeoutError, which leaves the job running."""
@@ -155,10 +170,9 @@ class Client:
         return find_job(self.aws, self.cluster, job, to_cancel=to_cancel)
 
 
-def _variables(options: JobOptions) -> dict[str, str]:
+def _changed(options: JobOptions) -> Settings:
     if options.report:
         raise ConfigError("JobOptions.report is for commands: `wait` returns the report")
     changed = [each for each in OPTIONS if getattr(options, each.name) != each.default]
-    return option_variables(
-        {each.name: each.texts_of(getattr(options, each.name)) for each in changed}, {}
-    )
+    texts = {each: each.texts_of(getattr(options, each.name)) for each in changed}
+    return {each.name: some if each.is_repeatable else some[0] for each, some in texts.items()}

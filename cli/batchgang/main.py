@@ -12,15 +12,19 @@ import typer
 from batchgang.acceptance.command import accept
 from batchgang.cli_options import (
     ClusterOption,
+    JobFileOption,
     JsonOption,
     RegionOption,
+    given_flags,
     was_given,
     with_job_options,
 )
+from batchgang.help_groups import GroupedCommands
 from batchgang.inside.commands import EndsWithACommand, exec_, forward, shell, top
 from batchgang.local.flags import DEFAULT_NODES, with_local_flags
 from batchgang.reports.commands import bench, compare, report
 from batchgang.shared.commands import shared
+from batchgang.submit.arguments import JOB_OUTPUTS
 from batchgang.submit.command import submit
 from batchgang.watch.commands import cancel, download, logs, ls, stacks, status
 from batchgang_runtime.model.errors import ConfigError
@@ -28,6 +32,7 @@ from batchgang_runtime.model.options import MOST_NODES
 
 app = typer.Typer(
     help="Multi-node PyTorch training for AWS Batch.",
+    cls=GroupedCommands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing Rich would double the time of --help
@@ -69,6 +74,7 @@ def local(
         typer.Argument(metavar="-- COMMAND", help="What each rank runs.", show_default=False),
     ] = None,
     nodes: Nodes = DEFAULT_NODES,
+    file: JobFileOption = None,
     **flags: Any,
 ) -> None:
     """Run a job on this machine, as Batch would on several.
@@ -80,6 +86,11 @@ def local(
     from batchgang.local.run import run_local
 
     given = nodes if was_given(context, "nodes") else None
+    if file is not None or any(JOB_OUTPUTS in each for each in flags["data"] or []):
+        from batchgang.local.from_submit import with_file_and_outputs
+
+        flags = with_file_and_outputs(given_flags(context, {"copy_from": "from"}), os.environ)
+        given, command = flags.get("nodes"), flags.get("command")
     raise typer.Exit(run_local(given, flags, command or [], os.environ))
 
 

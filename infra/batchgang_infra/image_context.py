@@ -43,10 +43,10 @@ def image_context(kind: str, image: ImageConfig, requirements: str | None) -> Im
     """It holds the runtime that is installed here, so edits to the CLI or infra rebuild nothing."""
     files = {
         path: data
-        for path, data in _read_tree(containers_folder(), "containers").items()
+        for path, data in read_tree(containers_folder(), "containers").items()
         if not path.endswith(".Dockerfile") or path == _dockerfile(kind)
     }
-    files |= _read_tree(Path(batchgang_runtime.__file__).parent, "runtime/batchgang_runtime")
+    files |= read_tree(Path(batchgang_runtime.__file__).parent, "runtime/batchgang_runtime")
     if requirements is not None:
         files["containers/extras/requirements.txt"] = requirements.encode()
     if image.apt:
@@ -82,7 +82,7 @@ def _dockerfile(kind: str) -> str:
     return f"containers/{kind}.Dockerfile"
 
 
-def _read_tree(folder: Path, prefix: str) -> dict[str, bytes]:
+def read_tree(folder: Path, prefix: str) -> dict[str, bytes]:
     return {
         f"{prefix}/{path.relative_to(folder).as_posix()}": path.read_bytes()
         for path in sorted(folder.rglob("*"))

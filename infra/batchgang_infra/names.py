@@ -12,6 +12,8 @@ FLEET_TAG = "batchgang:fleet"
 TAG_TEXT = r"[\w .:/=+@-]"  # a character that AWS allows in a tag
 CODE_PREFIX = "code/"
 JOBS_PREFIX = "jobs/"
+NOTICES_PREFIX = f"{JOBS_PREFIX}notices/"
+TOPICS_VARIABLE = "BATCHGANG_TOPICS"  # of the notifier: ARNs, with spaces between
 SHARED_PATH = variables.SHARED_PATH
 SCRATCH_PATH = variables.SCRATCH_PATH
 PORT_DOCUMENT = "AWS-StartPortForwardingSession"  # Systems Manager's own

@@ -65,6 +65,12 @@ class Controls:
     def set_quota(self, code, value):
         self._tenant.quotas[code] = value
 
+    def mail(self, job):
+        """Once that job's events have been handled, if one is named."""
+        if job:
+            self._tenant.jobs[job].thread.join(_PATIENCE_S)
+        return list(self._tenant.mail)
+
     def jobs(self):
         return list(self._tenant.jobs)
 

@@ -99,6 +99,9 @@ class Aws:
     def jobs(self):
         return self._control("jobs")
 
+    def mail(self, after=None):
+        return self._control("mail", job=after)
+
     def wait_for_job(self):
         return wait_until(self.jobs, "a job is submitted")[0]
 

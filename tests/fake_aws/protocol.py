@@ -15,6 +15,7 @@ _XML_ERRORS = {
     "s3": "<Error>{}</Error>",
     "ec2": "<Response><Errors><Error>{}</Error></Errors></Response>",
     "sts": "<ErrorResponse><Error>{}</Error></ErrorResponse>",
+    "sns": "<ErrorResponse><Error>{}</Error></ErrorResponse>",
     "iam": "<ErrorResponse><Error>{}</Error></ErrorResponse>",
     "cloudformation": "<ErrorResponse><Error>{}</Error></ErrorResponse>",
 }

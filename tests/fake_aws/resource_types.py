@@ -14,7 +14,9 @@ from moto.ssm import models as ssm
 
 from fake_aws.batch import rules
 from fake_aws.batch.resources import RESOURCES, new_definition
+from fake_aws.events import DEPLOYED
 from fake_aws.protocol import service_model
+from fake_aws.settings import ACCOUNT
 
 
 class Resource:
@@ -187,6 +189,40 @@ class ImageBuild(Resource):
         self.attributes = {"ImageTag": tag}
 
 
+class Remembered(Resource):
+    """A part of the notices, whose properties `events.py` acts on."""
+
+    arn = ""
+
+    def create(self, name, properties):
+        self.physical_resource_id = self.arn.format(region=self.region, name=name) or name
+        self.attributes = {"Arn": self.physical_resource_id}
+        DEPLOYED.parts[self.physical_resource_id] = type(self).__name__, properties
+
+    def delete(self, account, region):
+        del DEPLOYED.parts[self.physical_resource_id]
+
+
+class Function(Remembered):
+    arn = f"arn:aws:lambda:{{region}}:{ACCOUNT}:function:{{name}}"
+
+
+class Rule(Remembered):
+    arn = f"arn:aws:events:{{region}}:{ACCOUNT}:rule/{{name}}"
+
+
+class Topic(Remembered):
+    arn = f"arn:aws:sns:{{region}}:{ACCOUNT}:{{name}}"
+
+
+class Permission(Remembered):
+    pass
+
+
+class Subscription(Remembered):
+    pass
+
+
 TYPES = {
     "AWS::Batch::ComputeEnvironment": ComputeEnvironment,
     "AWS::Batch::JobDefinition": JobDefinition,
@@ -196,7 +232,13 @@ TYPES = {
     "AWS::EC2::PlacementGroup": Resource,
     "AWS::EC2::SecurityGroupEgress": SecurityGroupEgress,
     "AWS::EC2::SubnetRouteTableAssociation": RouteTableAssociation,
+    "AWS::Events::Rule": Rule,
+    "AWS::Lambda::Function": Function,
+    "AWS::Lambda::Permission": Permission,
     "AWS::S3::BucketPolicy": BucketPolicy,
+    "AWS::SNS::Subscription": Subscription,
+    "AWS::SNS::Topic": Topic,
+    "AWS::SNS::TopicPolicy": Resource,
     "AWS::SSM::Parameter": Parameter,
     "Custom::CDKContainerImageBuild": ImageBuild,
 }

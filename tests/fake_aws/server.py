@@ -18,7 +18,7 @@ from moto.moto_server.werkzeug_app import (
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from fake_aws import cloudformation, ecs, logs, pricing, quotas
+from fake_aws import cloudformation, ecs, events, logs, pricing, quotas
 from fake_aws.batch import api as batch_api
 from fake_aws.control import control
 from fake_aws.iam.handle import IAM_PATH
@@ -31,7 +31,7 @@ from fake_aws.protocol import (
     json_response,
     modelled_response,
 )
-from fake_aws.settings import ACCOUNT, CONTROL_PATH, NODE_KEY, TEST_KEY
+from fake_aws.settings import ACCOUNT, CONTROL_PATH, FUNCTION_KEY, NODE_KEY, TEST_KEY
 from fake_aws.tenant import Tenant
 
 _HANDLERS = {
@@ -84,7 +84,7 @@ class Server:
             thread.join()
 
     def tenant(self, key):
-        key = key.removesuffix(NODE_KEY).removesuffix(TEST_KEY)
+        key = key.removesuffix(NODE_KEY).removesuffix(TEST_KEY).removesuffix(FUNCTION_KEY)
         with self._lock:
             if key not in self._tenants:
                 self._tenants[key] = Tenant(key, self._folder / uuid.uuid4().hex[:8], self)
@@ -139,6 +139,8 @@ class Server:
         if call.action == "sts:GetCallerIdentity":  # the common bucket notes each user's latest job
             arn = f"arn:aws:iam::{ACCOUNT}:user/tester-{tenant.folder.name}"
             return modelled_response(call, {"Account": ACCOUNT, "UserId": tenant.key, "Arn": arn})
+        if call.action == "sns:Publish":
+            return modelled_response(call, events.publish(tenant, body))
         try:
             if handler := _HANDLERS.get(call.action):
                 return json_response(handler(tenant, call.region, json.loads(body or "{}")))

@@ -10,6 +10,7 @@ CONTROL_PATH = "/stand-in/"
 # An access key with one of these endings belongs to the same tenant as the key without it.
 NODE_KEY = "NODE"
 TEST_KEY = "TEST"
+FUNCTION_KEY = "FUNCTION"
 FAULTS = ("throttle", "deny", "expire", "error", "drop_before", "drop_after")
 
 
@@ -42,6 +43,7 @@ class Plan:
     state_s: float = 0.05
     grace_s: float = 30
     time_scale: float = 1
+    events: bool = False
     namespaces: bool = True
     node_env: dict = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from fake_aws.iam.rights import Rights
+from fake_aws.iam.rights import DEPLOYER_KEY, Rights
 from fake_aws.settings import Plan
 
 _KEPT_BODY_BYTES = 128 * 1024
@@ -37,7 +37,8 @@ class Tenant:
         self.folder = folder
         self.shared = folder / "shared"
         self.server = server
-        self.plan = Plan()
+        self.plan = Plan(events=key == DEPLOYER_KEY)
+        self.mail = []
         self.rights = Rights(key)
         self.jobs = {}
         self.definitions = []

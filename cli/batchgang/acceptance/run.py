@@ -71,10 +71,13 @@ def run_acceptance(
         try:
             with _every_stop_as_ctrl_c():
                 for step, plan in zip(steps, plans, strict=True):
+                    if step.after:
+                        plan.request["dependsOn"] = [{"jobId": evidence[step.after].job.id}]
                     trial = Trial(aws, cluster, gang, step, plan)
                     found = evidence[step.name] = trial.run(_QUIET)
                     _show(terminal, step, found, gang, trial.log_command)
-                    if found.reported is None and not all(judge(step, found, gang).values()):
+                    has_passed = all(judge(step, found, gang).values())
+                    if found.reported is None and not has_passed and not step.after:
                         terminal.say("that job left no report, so no other is paid for")
                         break
         except KeyboardInterrupt:

@@ -61,6 +61,7 @@ class Evidence:
     # Answers to what AWS leaves undocumented. batchgang copes with any, so none is judged.
     observed: Mapping[str, float | bool] = field(default_factory=dict)
     seen_inside: Mapping[str, bool] = field(default_factory=dict)  # claims, tried while it ran
+    was_notified: bool | None = None  # None if that was not looked at
 
     def every_rank_left(self, state: str, gang: Gang) -> bool:
         found = {rank for rank, each in self.outputs.items() if each.state == state}
@@ -89,6 +90,7 @@ class Step:
     lacks_image: bool = False
     loses_a_node: bool = False
     looks_inside: bool = False
+    after: str | None = None  # the step whose job it is to wait for
 
 
 def _bandwidth(evidence: Evidence, gang: Gang) -> Claims:
@@ -205,6 +207,17 @@ def _no_image(evidence: Evidence, gang: Gang) -> Claims:
     return {"the verdict says that the image could not be pulled": names_the_pull}
 
 
+def _after(evidence: Evidence, gang: Gang) -> Claims:
+    job, verdict = evidence.job, evidence.verdict
+    claims = {
+        "a job that waits for a failed one never started": job.has_ended and not job.attempts,
+        "the verdict says why": bool(verdict and verdict.cause is Cause.EARLIER_JOB_FAILED),
+    }
+    if evidence.was_notified is not None:
+        claims["a message about its end was sent"] = evidence.was_notified
+    return claims
+
+
 def _network(evidence: Evidence, gang: Gang) -> Claims:
     check = evidence.reported.check if evidence.reported else None
     claims = {
@@ -244,6 +257,7 @@ STEPS = (
         timeout_s=_SHORTEST_TIMEOUT_S,
         lacks_image=True,
     ),
+    Step("after", _after, ("wait",), timeout_s=_SHORTEST_TIMEOUT_S, after="failure"),
 )
 INSIDE = Step(
     "inside", _inside, ("watched", str(FAILURE_CODE)), {"hold_on_failure": "20m"}, looks_inside=True

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from batchgang.acceptance.cost import STOP_LIMIT_S
 from batchgang.acceptance.inside import live_claims, shell_claims
@@ -26,6 +27,7 @@ from batchgang.aws.session import Aws
 from batchgang.inside.jobs import BatchJob
 from batchgang.inside.sessions import BatchNodes, why_no_shell
 from batchgang.notices import Notices
+from batchgang.notify.handler import SENT, marker_key
 from batchgang.submit.plan import Plan
 from batchgang.submit.send import find_submitted, send_job
 from batchgang.watch import api
@@ -35,11 +37,12 @@ from batchgang.watch.jobs.live import read_live
 from batchgang.watch.jobs.patience import BRIEF_S, Patience
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.logs.lines import LogLine
-from batchgang.watch.outputs.plan import plan_download
 from batchgang.watch.outputs.transfer import Transfer, stored_under
 from batchgang.watch.terminal import Terminal
+from batchgang_runtime.model.output_tree import plan_download
 
 _LOG_DELAY_S = 60  # CloudWatch promises no time by which a line can be read
+_NOTICE_DELAY_S = 300
 _PATIENCE = Patience(120)
 _RANK_FILE = re.compile(r"rank-(\d+)\.json")
 
@@ -110,7 +113,18 @@ class Trial:
             frozenset((each.attempt, each.node) for each in lines),
             self._observed,
             seen_inside,
+            self._was_notified(job) if step.after and self._cluster.notifies else None,
         )
+
+    def _was_notified(self, job: Job) -> bool:
+        marker: Any = {"Bucket": self._cluster.bucket, "Key": marker_key(job.id, "end", 0)}
+        deadline = time.monotonic() + _NOTICE_DELAY_S
+        while time.monotonic() < deadline:
+            with suppress(*BOTO_ERRORS):
+                if self._aws.s3.get_object(**marker)["Body"].read() == SENT:
+                    return True
+            time.sleep(poll_interval_s(job, 0))
+        return False
 
     def _look_inside(self) -> Claims:
         """Ends the job, which would otherwise be held."""

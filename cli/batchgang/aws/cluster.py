@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 
 from batchgang.aws.errors import AwsError, aws_errors, explain, is_denied
 from batchgang.aws.session import Aws
-from batchgang_infra.config.load import FILE_NAME, Project, config_path, load_config
+from batchgang_infra.config.load import FILE_NAME, Project, find_config, load_config
 from batchgang_infra.model.schema import ClusterConfig
 from batchgang_infra.names import (
     CLUSTER_VARIABLE,
@@ -56,6 +56,8 @@ class FleetInfo:
     hosts: str | None = None  # a fingerprint of their settings
     bad_hosts: str = KEEP
     torch: str | None = None  # its image's version, if batchgang chose that
+    timeout_s: int | None = None  # of a job that names none
+    max_timeout_s: int | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Cluster:
     given: Sequence[str] = field(default=(), hash=False)  # the fields that the config named
     nat_zone: str | None = None
     shell_policy: str | None = None  # None if it allows no shell
+    notifies: bool = False
 
     @property
     def queues(self) -> list[str]:
@@ -144,15 +147,15 @@ def find_target(name: str | None, region: str | None, session: boto3.Session) ->
 
 
 def _local_config(wanted: str) -> tuple[Project | None, ConfigError | None]:
-    if not config_path().exists():
+    if not (path := find_config()).exists():
         if wanted:
             return None, None
         raise ConfigError(
-            f"no cluster is named, as there is no {config_path()}: pass --cluster, "
+            f"no cluster is named, as there is no {path}: pass --cluster, "
             f"set {CLUSTER_VARIABLE}, or make a {FILE_NAME} with `batchgang init`"
         )
     try:
-        project = load_config()
+        project = load_config(path)
     except ConfigError as error:
         if wanted:  # a config that is being edited must not keep anyone from cancelling a job
             return None, error

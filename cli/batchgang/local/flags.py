@@ -24,13 +24,17 @@ _SHOWN = {
     "resume": ("JOB", "Use the checkpoint folder of an earlier local job."),
     "copy_from": ("JOB", "With --isolate, start from a copy of that local job's checkpoints."),
 }
-_IGNORED = ("fleet", "name", "image", "timeout", "retries", "tag", "cluster", "region", "no_upload")
+_IGNORED = (
+    *("fleet", "name", "image", "timeout", "max_cost", "after", "retries", "tag"),
+    *("cluster", "region", "no_upload", "new_code"),
+)
 _REFUSED = {
     "detach": "Leave it out: a local job lasts as long as this command.",
     "dry_run": "Leave it out to run the job here, or use `batchgang submit --dry-run`.",
+    "like": "`batchgang status JOB` shows that job's command and options.",
 }
-_SWITCHES = ("isolate", "share_gpu", "no_upload", *_REFUSED)
-_REPEATED = ("env", "secret", "tag")
+_SWITCHES = ("isolate", "share_gpu", "no_upload", "new_code", "detach", "dry_run")
+_REPEATED = ("env", "secret", "tag", "after")
 
 
 @dataclass(frozen=True)

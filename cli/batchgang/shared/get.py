@@ -11,12 +11,12 @@ from batchgang.notices import Notices
 from batchgang.shared.job import SharedJob
 from batchgang.shared.on_node import FILE, FILES, FOLDER, LINK, OTHER
 from batchgang.shared.paths import names_a_folder, under_shared
-from batchgang.watch.outputs.plan import Placed, Stored, plan_download
 from batchgang.watch.outputs.summary import some_of, summarise, total_size, visible
 from batchgang.watch.outputs.transfer import Transfer, stored_under
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.output_keys import key_of
+from batchgang_runtime.model.output_tree import Placed, Stored, plan_download
 from batchgang_runtime.model.phrases import count
 from batchgang_runtime.model.variables import SHARED_PATH
 

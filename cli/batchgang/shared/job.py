@@ -28,9 +28,8 @@ from batchgang.submit.spec import JobSpec
 from batchgang.watch import api
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.jobs.fetch import load_job, poll_interval_s
-from batchgang.watch.jobs.find import SHARED_JOB
 from batchgang.watch.jobs.patience import Patience
-from batchgang.watch.jobs.record import Job, now_ms
+from batchgang.watch.jobs.record import SHARED_JOB, Job, now_ms
 from batchgang.watch.jobs.surroundings import look_around
 from batchgang.watch.outputs.summary import some_of, visible
 from batchgang.watch.terminal import Terminal, harmless

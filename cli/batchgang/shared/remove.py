@@ -14,8 +14,7 @@ from batchgang.shared.job import SharedJob
 from batchgang.shared.paths import in_full, overlap, under_shared
 from batchgang.watch.jobs.checkpoints import through_links
 from batchgang.watch.jobs.fetch import describe, unfinished
-from batchgang.watch.jobs.find import SHARED_JOB
-from batchgang.watch.jobs.record import Job, read_job
+from batchgang.watch.jobs.record import SHARED_JOB, Job, read_job
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import VARIABLES

@@ -5,7 +5,22 @@ import re
 from collections.abc import Mapping, Sequence
 
 from batchgang_runtime.model.errors import ConfigError
-from batchgang_runtime.model.options import seconds_in
+from batchgang_runtime.model.options import read_value, seconds_in
+
+JOB_OUTPUTS = "=job:"  # in a --data that names an earlier job
+
+
+def dollars_in(text: str) -> float:
+    """Raises ValueError with what it expected. A comma is refused: 1,500 may be either."""
+    found = re.fullmatch(r"\$? ?(\d{1,7}(\.\d*)?|\.\d+)", text.strip(), re.ASCII)
+    if not found or float(found[1]) < 1e-6:
+        raise ValueError("a number of US dollars above 0, like 250 or 12.50")
+    return float(found[1])
+
+
+def parse_dollars(text: str) -> float:
+    advice = "A shell takes $50 for a variable, so leave the $ out."
+    return float(read_value("--max-cost", text, dollars_in, advice))
 
 
 def parse_duration_s(text: str) -> int:

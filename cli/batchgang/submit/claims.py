@@ -9,6 +9,7 @@ and nothing is lost if a lifecycle rule removes an old one.
 import hashlib
 import json
 import math
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class SharedFolder:
     cluster: Cluster
     path: str
     owner: str
+    before: Collection[str] = ()  # the ids of jobs that will have ended when this one starts
 
     def require_free(self, aws: Aws) -> Claim:
         """Raises ConfigError if a job uses the folder or is about to. It changes nothing."""
@@ -60,7 +62,7 @@ class SharedFolder:
             return claim
         # By its id too, as Batch's lists may lag.
         claimant = next(map(read_job, describe(aws, filter(None, [claim.job_id]))), None)
-        if user := (claimant if claimant and not claimant.has_ended else self._user(aws)):
+        if user := (claimant if claimant and self._is_rival(claimant) else self._user(aws)):
             raise in_use(user, self.path)
         if claim.owner and not claimant and claim.age_s < LEASE_S:
             raise ConfigError(
@@ -123,9 +125,13 @@ class SharedFolder:
                 return None
             raise
 
+    def _is_rival(self, job: Job) -> bool:
+        will_never_run = job.cancelled and job.status == "PENDING"
+        return not job.has_ended and job.id not in self.before and not will_never_run
+
     def _user(self, aws: Aws) -> Job | None:
         queues = self.cluster.queues
-        jobs = [job for job in jobs_of(aws, unfinished(aws, queues)) if not job.has_ended]
+        jobs = [job for job in jobs_of(aws, unfinished(aws, queues)) if self._is_rival(job)]
         with ThreadPoolExecutor(_READERS) as pool:
             folders = list(pool.map(partial(_folder_of, aws), jobs))
         return next((job for job, at in zip(jobs, folders, strict=True) if at == self.path), None)
@@ -135,7 +141,7 @@ def in_use(job: Job, folder: str) -> ConfigError:
     return ConfigError(
         f"job {job.short_id} ({job.name}) is {job.status} and may still write to {folder}: "
         "two jobs must not share a checkpoint folder",
-        f"Wait for it to end, or run `batchgang cancel {job.short_id}`.",
+        f"Wait for it with --after {job.short_id}, or run `batchgang cancel {job.short_id}`.",
     )
 
 

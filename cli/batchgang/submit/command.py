@@ -1,12 +1,20 @@
 """The flags of `batchgang submit`."""
 
 import os
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from batchgang.cli_options import ClusterOption, RegionOption, was_given, with_job_options
+from batchgang.cli_options import (
+    ClusterOption,
+    JobFileOption,
+    RegionOption,
+    given_flags,
+    with_job_options,
+)
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import report_option
 
@@ -22,6 +30,13 @@ def submit(
         list[str] | None,
         typer.Argument(metavar="-- COMMAND", help="What each rank runs.", show_default=False),
     ] = None,
+    file: JobFileOption = None,
+    like: Annotated[
+        str | None, _option("--like", "JOB", "Run that job again, with what is given here changed.")
+    ] = None,
+    new_code: Annotated[
+        bool, _option("--new-code", None, "With --like: send this folder, not that job's code.")
+    ] = False,
     fleet: Annotated[
         str | None, _option("--fleet", "NAME", "Where it runs. Default: the only fleet.")
     ] = None,
@@ -53,7 +68,17 @@ def submit(
     ] = None,
     timeout: Annotated[
         str | None,
-        _option("--timeout", "TIME", "End an attempt after 3600, 90m, 12h or 2d. Default: never."),
+        _option(
+            "--timeout", "TIME", "End an attempt after 3600, 90m, 12h or 2d. Default: the fleet's."
+        ),
+    ] = None,
+    max_cost: Annotated[
+        str | None,
+        _option("--max-cost", "USD", "Stop in time to save before all attempts cost this much."),
+    ] = None,
+    after: Annotated[
+        list[str] | None,
+        _option("--after", "JOB", "Wait for that job, and run only if it succeeds. Repeatable."),
     ] = None,
     retries: Annotated[
         int, _option("--retries", "N", "Further attempts after a bad node, 0 to 9. Default: 1.")
@@ -83,44 +108,37 @@ def submit(
     Example: batchgang submit --fleet gpu --nodes 2 -- python train.py
     """
     from batchgang.aws.cluster import open_cluster
-    from batchgang.aws.errors import aws_errors
     from batchgang.notices import Notices
-    from batchgang.submit.arguments import parse_duration_s, parse_env, parse_pairs
-    from batchgang.submit.defaults import with_commands_defaults
-    from batchgang.submit.resume import continuing
+    from batchgang.submit.compose import compose_job
+    from batchgang.submit.job_toml import read_job_toml
     from batchgang.submit.run import run_submit, show_plan
-    from batchgang.submit.spec import JobSpec, option_variables
-    from batchgang_runtime.arguments import require_command
+    from batchgang.submit.settings import from_flags, merged
+    from batchgang.submit.spec import JobSpec
 
-    def make_spec() -> JobSpec:
-        require_command(command or [], "batchgang submit --nodes 2")
-        spec = JobSpec(
-            command or [],
-            nodes=nodes,
-            fleet=fleet,
-            name=name,
-            folder=None if no_upload else Path(),
-            env=parse_env(env or [], os.environ),
-            secrets=parse_pairs("--secret", "NAME=ID", secret or []),
-            variables=option_variables(flags, os.environ),
-            requirements=requirements,
-            image=image,
-            tags=parse_pairs("--tag", "KEY=VALUE", tag or []),
-            timeout_s=None if timeout is None else parse_duration_s(timeout),
-            retries=retries,
-        )
-        spec = with_commands_defaults(spec, has_nodes=was_given(context, "nodes"))
-        if resume is None and from_job is None:
-            return spec
-        with aws_errors():
-            aws, opened = open_cluster(cluster, region)
-            return continuing(aws, opened, spec, Notices(), resume=resume, from_job=from_job)
-
+    given = given_flags(context, renamed={"from_job": "from"})
+    in_file = read_job_toml(Path(given.pop("file"))) if file is not None else {}
+    chosen = {**in_file, **given}
+    cluster, region, detach = (
+        chosen.get("cluster"),
+        chosen.get("region"),
+        bool(chosen.get("detach")),
+    )
+    if chosen.get("new_code") and "like" not in chosen:
+        raise ConfigError("--new-code is for --like", "Leave it out: this folder is sent anyway.")
     if detach and flags["report"]:
         advice = "Once the job has ended, `batchgang report --json` prints it."
         raise ConfigError("--report is written at the job's end, which --detach skips", advice)
-    if dry_run:
-        show_plan(make_spec(), cluster, region)
-        return
-    report_file = None if detach else report_option(flags, os.environ)
-    raise typer.Exit(run_submit(make_spec, cluster, region, detach=detach, report_file=report_file))
+
+    with ExitStack() as cleanup:
+
+        def make_spec() -> JobSpec:
+            settings = merged(in_file, from_flags(given, os.environ))
+            opened = cache(partial(open_cluster, cluster, region))
+            return compose_job(settings, Path(), opened, Notices(), cleanup)
+
+        if chosen.get("dry_run"):
+            show_plan(make_spec(), cluster, region)
+            return
+        report_file = None if detach else report_option(flags, os.environ) or in_file.get("report")
+        code = run_submit(make_spec, cluster, region, detach=detach, report_file=report_file)
+    raise typer.Exit(code)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from batchgang.aws.cluster import FleetInfo
 from batchgang.submit.spec import JobSpec
 from batchgang_infra.names import UNKNOWN_FEATURES
+from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import JobOptions
 from batchgang_runtime.model.secret_reference import SecretReference
@@ -15,6 +16,7 @@ Features = Sequence[str] | None  # None where only the node can tell
 _NOT_FLAGS = {
     "secret_key": "the key in --secret",
     "starts_launcher": "the launches in the script",
+    "job_outputs": "the job in --data",
     "uv": "the pyproject.toml",
 }
 
@@ -41,6 +43,8 @@ def needed_features(spec: JobSpec, options: JobOptions) -> list[str]:
         "min_nodes": options.min_nodes,
         "hold_on_failure": options.hold_on_failure,
         "starts_launcher": options.starts_launcher,
+        "max_cost": spec.max_cost,
+        "job_outputs": any(DataSet.parse(each).outputs for each in options.data),
         "from": spec.copy_checkpoints,
         "secret_key": any(
             SecretReference.parse(each).secret_id != each for each in spec.secrets.values()

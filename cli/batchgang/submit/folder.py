@@ -105,6 +105,18 @@ def list_folder(folder: Path) -> Listing:
     return Listing(root, sorted(entries, key=lambda entry: entry.name), left_out, links)
 
 
+def list_upload(folder: Path, links: Mapping[str, str]) -> Listing:
+    """For an earlier upload that has been unpacked, of which no rule may leave out more."""
+    root, entries = folder.resolve(), []
+    for parent, folders, files in os.walk(root):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            facts = path.lstat()
+            size = facts.st_size if stat.S_ISREG(facts.st_mode) else 0
+            target = path.readlink().as_posix() if path.is_symlink() else ""
+            entries.append(Entry(path.relative_to(root).as_posix(), facts.st_mode, size, target))
+    return Listing(root, sorted(entries, key=lambda entry: entry.name), {}, links)
+
+
 def unreadable(path: object, error: OSError) -> ConfigError:
     return ConfigError(
         f"cannot upload {path}: {error.strerror or 'it shrank while it was read'}",

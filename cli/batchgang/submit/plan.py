@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,9 +27,10 @@ from batchgang.submit.features import (
     needed_features,
     refuse_missing_features,
 )
-from batchgang.submit.folder import Listing, list_folder
+from batchgang.submit.folder import Listing, list_folder, list_upload
 from batchgang.submit.ignore import OWN_FILE
 from batchgang.submit.launch_line import Upload, settle_launch_line
+from batchgang.submit.limits import tell_of_the_block, with_limits
 from batchgang.submit.request import definition_with_image, submit_request
 from batchgang.submit.spec import JobSpec
 from batchgang.submit.torch_pins import refuse_another_torch
@@ -41,6 +42,7 @@ from batchgang.watch.jobs.checkpoints import (
     is_on_shared,
 )
 from batchgang.watch.jobs.receipts import Receipt
+from batchgang.watch.jobs.submission import Submission
 from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
 from batchgang_runtime.launchers.uv_run import Packages, plan_packages, uses_uv_itself
 from batchgang_runtime.model.data_sets import DataSet
@@ -69,6 +71,7 @@ class Plan:
     request: SubmitJobRequestTypeDef
     receipt: Receipt
     folder_to_claim: SharedFolder | None = None  # a checkpoint folder that is not the job's own
+    submission: Submission | None = None
 
 
 def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Plan:
@@ -84,7 +87,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     options, features = resolve_options({}, spec.variables), image_features(fleet, spec.image)
     refuse_missing_features(needed_features(spec, options), features, fleet.name)
     data = [DataSet.parse(each) for each in options.data]
-    listing = _upload(spec.folder, cluster, features, data) if spec.folder else None
+    listing = _upload(spec, cluster, features, data)
     upload = Upload(spec.env, listing.root if listing else Path(), listing)
     spec = settle_launch_line(spec, fleet.gpus, upload, features, notices)
     requirements = requirements_in_upload(spec.requirements, listing)
@@ -112,11 +115,13 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
 
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     place = JobPlace(cluster.bucket, f"{JOBS_PREFIX}{stamp}-{secrets.token_hex(6)}/")
-    if data:
-        check_data(aws, cluster, fleet, size.total, data, notices)
-    if to_claim := _check_folders(aws, cluster, job_file, options.checkpoints, place):
+    if prefixes := [each for each in data if not each.outputs]:
+        check_data(aws, cluster, fleet, size.total, prefixes, notices)
+    to_claim = _check_folders(aws, cluster, job_file, options.checkpoints, place, spec.all_before)
+    if to_claim:
         spec = replace(spec, variables={**spec.variables, CLAIMED_FOLDER: to_claim.path})
-    user = caller_name(aws)
+    price, user = hourly_price(aws, fleet), caller_name(aws)
+    spec, limits = with_limits(spec, fleet, options, price)
     request = submit_request(
         spec,
         queue=fleet.queue,
@@ -131,10 +136,12 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
             URL_TAG: place.url,
         },
     )
-    price = hourly_price(aws, fleet)
     notices.say(describe_gang(fleet, spec.nodes, price))
     if size.spares:
         notices.say(describe_spares(size, price))
+    for notice in limits:
+        notices.say(notice)
+    tell_of_the_block(aws, fleet, options, features, notices)
     if options.hold_on_failure:
         notices.say(describe_hold(size.total, options.hold_on_failure, price))
     if listing:
@@ -153,7 +160,15 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         notices.warn(warning)
     kept = {name: spec.variables[name] for name in _OF_CHECKPOINTS if name in spec.variables}
     receipt = Receipt(place.url, request["jobName"], fleet.queue, size.total, user, kept)
-    return Plan(place, listing, job_file, own, request, receipt, to_claim)
+    return Plan(place, listing, job_file, own, request, receipt, to_claim, _submission(spec, fleet))
+
+
+def _submission(spec: JobSpec, fleet: FleetInfo) -> Submission | None:
+    """With the fleet's name, as the cluster may have several by the time that it is read."""
+    if not spec.submission:
+        return None
+    options = {"fleet": fleet.name, **spec.submission.options}
+    return replace(spec.submission, options=options, image=spec.image or fleet.image)
 
 
 def _settle_packages(
@@ -169,8 +184,15 @@ def _settle_packages(
     return ["uv"] if from_the_flag and from_the_flag.project else []
 
 
-def _upload(folder: Path, cluster: Cluster, features: Features, data: list[DataSet]) -> Listing:
-    listing = list_folder(folder)
+def _upload(
+    spec: JobSpec, cluster: Cluster, features: Features, data: list[DataSet]
+) -> Listing | None:
+    if not spec.folder:
+        return None
+    is_new = spec.stored_links is None
+    listing = (
+        list_folder(spec.folder) if is_new else list_upload(spec.folder, spec.stored_links or {})
+    )
     not_made = [
         name
         for name, target in listing.links.items()
@@ -180,7 +202,12 @@ def _upload(folder: Path, cluster: Cluster, features: Features, data: list[DataS
 
 
 def _check_folders(
-    aws: Aws, cluster: Cluster, file: JobFile, own: str | None, place: JobPlace
+    aws: Aws,
+    cluster: Cluster,
+    file: JobFile,
+    own: str | None,
+    place: JobPlace,
+    before: Collection[str],
 ) -> SharedFolder | None:
     """Refuses checkpoint folders that are in use. Returns the one that the job must claim."""
     if cluster.shared == "none":
@@ -199,10 +226,10 @@ def _check_folders(
                 f"--from would copy {source} onto itself",
                 "Choose another checkpoint folder, or go on in that one with --resume.",
             )
-        SharedFolder(cluster, source, place.url).require_free(aws)
+        SharedFolder(cluster, source, place.url, before).require_free(aws)
     if not folder or not is_on_shared(folder):
         return None
-    shared = SharedFolder(cluster, folder, place.url)
+    shared = SharedFolder(cluster, folder, place.url, before)
     shared.require_free(aws)
     return shared
 

@@ -65,6 +65,8 @@ def submit_request(
     }
     if spec.timeout_s is not None:
         request["timeout"] = {"attemptDurationSeconds": int(spec.timeout_s)}
+    if spec.after:
+        request["dependsOn"] = [{"jobId": each} for each in spec.after]
     return request
 
 

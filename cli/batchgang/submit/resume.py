@@ -1,5 +1,6 @@
 """Gives a new job the checkpoint folder of an old one, or a copy of it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -12,11 +13,11 @@ from batchgang.watch.jobs.checkpoints import (
     chosen_folder,
     folder_by_id,
     own_folder,
-    stored_job_file,
 )
 from batchgang.watch.jobs.fetch import JobNotFoundError
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.jobs.record import Job
+from batchgang.watch.jobs.stored import stored_job_file
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.options import VARIABLES
@@ -30,19 +31,20 @@ def continuing(
     cluster: Cluster,
     spec: JobSpec,
     notices: Notices,
-    *,
     resume: str | None,
     from_job: str | None,
-) -> JobSpec:
-    """Applies --resume or --from. `plan_job` then checks that no other job uses the folder."""
+) -> tuple[JobSpec, str]:
+    """Applies --resume or --from, and also returns that job's id.
+
+    `plan_job` then checks that no other job uses the folder.
+    """
     if resume is not None and from_job is not None:
         raise ConfigError(
             "--resume and --from both choose the checkpoints to start from",
             "--resume goes on in that job's folder, and --from in a copy of it. Give one.",
         )
     flag, wanted = ("--from", from_job) if resume is None else ("--resume", resume)
-    if wanted is None:
-        return spec
+    assert wanted is not None
     if resume is not None and CHECKPOINT_DIR in spec.env:
         raise ConfigError(f"--resume and --env {CHECKPOINT_DIR} both choose the checkpoint folder")
     if cluster.shared == "none":
@@ -51,7 +53,7 @@ def continuing(
             "a job's checkpoints went with its nodes",
             "Add a shared file system under [shared] in batchgang.toml.",
         )
-    job, old = _ended_job(aws, cluster, wanted)
+    job, old = _earlier_job(aws, cluster, wanted, spec.all_before)
     spec = _with_its_checkpoints_option(spec, job, old, notices)
     checkpoint_id = old.checkpoint_id or job.id
     folder = chosen_folder(old, own_folder(job))
@@ -59,7 +61,7 @@ def continuing(
         folder = None
     if resume is not None:
         env = {**spec.env, CHECKPOINT_DIR: folder} if folder else spec.env
-        return replace(spec, env=env, checkpoint_id=checkpoint_id)
+        return replace(spec, env=env, checkpoint_id=checkpoint_id), job.id
     if folder and (
         not folder.startswith("/") or PurePosixPath(folder).is_relative_to(SCRATCH_PATH)
     ):
@@ -67,16 +69,19 @@ def continuing(
             f"job {job.short_id} kept its checkpoints in {folder}, which went with its nodes",
             f"`batchgang download {job.short_id}` gets what it uploaded.",
         )
-    return replace(spec, copy_checkpoints=folder or checkpoint_id)
+    return replace(spec, copy_checkpoints=folder or checkpoint_id), job.id
 
 
-def _ended_job(aws: Aws, cluster: Cluster, wanted: str) -> tuple[Job, JobFile]:
+def _earlier_job(
+    aws: Aws, cluster: Cluster, wanted: str, before: Collection[str]
+) -> tuple[Job, JobFile]:
+    """It has ended, or is among those that the new job waits for."""
     try:
         job = find_job(aws, cluster, wanted)
     except JobNotFoundError as error:
         advice = f"{error.advice} If Batch has forgotten it, {_BY_FOLDER}".strip()
         raise JobNotFoundError(str(error), advice) from None
-    if not job.has_ended:
+    if not job.has_ended and job.id not in before:
         raise in_use(job, "its checkpoints")
     try:
         old = stored_job_file(aws, job)  # it says whether that job had itself resumed another
@@ -85,7 +90,7 @@ def _ended_job(aws: Aws, cluster: Cluster, wanted: str) -> tuple[Job, JobFile]:
             f"cannot read the job.json of job {job.short_id}: {why}",
             f"Its log shows it, so {_BY_FOLDER}",
         ) from None
-    if old.copy_checkpoints and not any(run.started_ms for run in job.runs):
+    if old.copy_checkpoints and job.has_ended and not any(run.started_ms for run in job.runs):
         raise ConfigError(
             f"job {job.short_id} never started, so it did not copy {old.copy_checkpoints}",
             "Give --from the job that it was to start from.",

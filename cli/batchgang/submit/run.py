@@ -78,6 +78,7 @@ def _as_data(plan: Plan, notices: Notices) -> dict[str, object]:
     return {
         "upload": upload,
         "job_file": json.loads(job_file.to_json()),
+        "submission": json.loads(plan.submission.to_json()) if plan.submission else None,
         "register_job_definition": plan.own_definition,
         "submit_job": plan.request,
     }

@@ -26,8 +26,8 @@ from batchgang.notices import Notices
 from batchgang.submit.claims import SharedFolder
 from batchgang.submit.plan import Plan
 from batchgang.submit.upload import upload_folder
-from batchgang.watch.jobs.find import SHARED_JOB
 from batchgang.watch.jobs.receipts import note_as_latest, store_receipt
+from batchgang.watch.jobs.record import SHARED_JOB
 from batchgang_runtime.model.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -103,6 +103,9 @@ def _prepare(aws: Aws, plan: Plan, notices: Notices) -> None:
     if plan.listing:
         job_file = replace(job_file, code_key=upload_folder(aws, bucket, plan.listing, notices))
     aws.s3.put_object(Bucket=bucket, Key=plan.place.job_file_key, Body=job_file.to_json().encode())
+    if plan.submission:
+        record = plan.submission.to_json().encode()
+        aws.s3.put_object(Bucket=bucket, Key=plan.place.submission_key, Body=record)
     own = plan.own_definition
     if own and not newest_definition(aws, own["jobDefinitionName"]):
         aws.batch.register_job_definition(**own)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from batchgang.aws.limits import MOST_ATTEMPTS
+from batchgang.watch.jobs.submission import Submission
 from batchgang_infra.names import TAG_TEXT
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.gang_size import GangSize
@@ -18,7 +19,8 @@ from batchgang_runtime.model.secret_reference import SecretReference
 DEFAULT_RETRIES = 1
 MAX_RETRIES = MOST_ATTEMPTS - 1
 SHORTEST_TIMEOUT_S = 60
-_TIMEOUT_S = range(SHORTEST_TIMEOUT_S, 2**31)
+LONGEST_TIMEOUT_S = 2**31 - 1
+_TIMEOUT_S = range(SHORTEST_TIMEOUT_S, LONGEST_TIMEOUT_S + 1)
 _MAX_ARGUMENT_BYTES = 128 * 1024  # Linux starts no program with a longer argument or variable
 
 
@@ -41,6 +43,11 @@ class JobSpec:
     retries: int = DEFAULT_RETRIES
     checkpoint_id: str | None = None
     copy_checkpoints: str | None = None  # a checkpoint folder's id or absolute path
+    max_cost: float | None = None  # in US dollars
+    after: Sequence[str] = ()  # the ids of unfinished jobs that must succeed first
+    all_before: frozenset[str] = frozenset()  # those, and the ones that they wait for
+    stored_links: Mapping[str, str] | None = None  # if `folder` holds an earlier upload, its links
+    submission: Submission | None = None  # None for the jobs of `bench`, `accept` and `shared`
 
     def __post_init__(self) -> None:
         if isinstance(self.command, str):

@@ -14,7 +14,7 @@ from batchgang.submit.folder import Listing
 from batchgang_runtime.model.phrases import count
 
 # On some instance types boto3 would take awscrt's engine, which bypasses our client's settings.
-_TRANSFER = TransferConfig(preferred_transfer_client="classic")
+TRANSFER = TransferConfig(preferred_transfer_client="classic")
 
 
 def upload_folder(aws: Aws, bucket: str, listing: Listing, notices: Notices) -> str:
@@ -30,7 +30,7 @@ def upload_folder(aws: Aws, bucket: str, listing: Listing, notices: Notices) -> 
         size = file.tell()
         file.seek(0)
         with notices.progress("uploading", size) as advance:
-            aws.s3.upload_fileobj(file, bucket, key, Callback=advance, Config=_TRANSFER)
+            aws.s3.upload_fileobj(file, bucket, key, Callback=advance, Config=TRANSFER)
     notices.say(f"uploaded the folder ({what})")
     return key
 

@@ -3,11 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from batchgang.cli_options import JOB_HELP, ClusterOption, JsonOption, LastAttempt, RegionOption
+from batchgang.cli_options import (
+    JOB_HELP,
+    ClusterOption,
+    JsonOption,
+    LastAttempt,
+    RegionOption,
+    was_given,
+)
 from batchgang_runtime.model.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -28,21 +35,60 @@ def _opened(name: str | None, region: str | None) -> Iterator[tuple["Aws", "Clus
         yield open_cluster(name, region)
 
 
+def _option(flag: str, metavar: str, about: str, **limits: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=about, show_default=False, **limits)
+
+
 def ls(
     fleet: Annotated[str | None, typer.Option(metavar="NAME", help="Only this fleet's.")] = None,
     mine: Annotated[bool, typer.Option("--mine", help="Only yours.")] = False,
+    user: Annotated[str | None, _option("--user", "NAME", "Only this user's.")] = None,
+    states: Annotated[
+        list[str] | None,
+        _option(
+            "--status",
+            "STATE",
+            "Only queued, running, succeeded, failed, cancelled, timed-out or stopped ones. "
+            "Repeatable.",
+        ),
+    ] = None,
+    tag: Annotated[
+        list[str] | None, _option("--tag", "KEY[=VALUE]", "Only those with this tag. Repeatable.")
+    ] = None,
+    since: Annotated[
+        str | None,
+        _option("--since", "TIME", "All that had not ended by then: 2h, 7d or a date."),
+    ] = None,
     limit: Annotated[
-        int, typer.Option(min=0, max=100_000, metavar="N", help="How many ended jobs to list.")
+        int,
+        _option(
+            "--limit",
+            "N",
+            "How many ended jobs to list. Default: 20, or all with --since.",
+            min=0,
+            max=100_000,
+        ),
     ] = 20,
     as_json: JsonOption = False,
     cluster: ClusterOption = None,
     region: RegionOption = None,
+    *,
+    context: typer.Context,
 ) -> None:
-    """List the cluster's unfinished jobs and its latest ended ones."""
-    from batchgang.watch.views.listing import list_jobs, show_jobs
+    """List unfinished jobs and the latest ended ones, with what they cost.
 
+    Example: batchgang ls --since 7d --mine
+    """
+    from batchgang.watch.explain.states import read_states
+    from batchgang.watch.jobs.filters import read_since_ms
+    from batchgang.watch.jobs.record import now_ms
+    from batchgang.watch.views.listing import Wanted, show_jobs
+
+    since_ms = None if since is None else read_since_ms(since, now_ms())
+    most = limit if since is None or was_given(context, "limit") else None
+    wanted = Wanted(fleet, mine, user, read_states(states or []), tag or [], since_ms, most)
     with _opened(cluster, region) as (aws, found):
-        show_jobs(found, list_jobs(aws, found, fleet=fleet, mine=mine, ended=limit), as_json)
+        show_jobs(aws, found, wanted, as_json)
 
 
 def status(
@@ -51,7 +97,7 @@ def status(
     cluster: ClusterOption = None,
     region: RegionOption = None,
 ) -> None:
-    """Say why a job waits, or how each of its attempts ended."""
+    """Say what a job runs, why it waits, or how it ended."""
     from batchgang.watch.jobs.find import find_job
     from batchgang.watch.views.status import show_status
 
@@ -69,6 +115,15 @@ def logs(
     attempt: Annotated[
         int | None, typer.Option(min=1, metavar="A", help="Only this attempt.")
     ] = None,
+    tail: Annotated[
+        int | None, _option("--tail", "N", "Only the last N lines.", min=0, max=1_000_000)
+    ] = None,
+    since: Annotated[
+        str | None, _option("--since", "TIME", "Only later lines: 10m, 2h, or a date and time.")
+    ] = None,
+    timestamps: Annotated[
+        bool, typer.Option("--timestamps", "-t", help="Put its time before each line.")
+    ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Print every line; fold none.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object per line.")] = False,
     cluster: ClusterOption = None,
@@ -76,19 +131,26 @@ def logs(
 ) -> None:
     """Print what a job's nodes wrote, merged in time order."""
     from batchgang.watch.follow import follow as follow_job
+    from batchgang.watch.jobs.filters import read_since_ms
     from batchgang.watch.jobs.find import find_job
+    from batchgang.watch.jobs.record import now_ms
     from batchgang.watch.logs.events import Selection
     from batchgang.watch.logs.printer import Style
+    from batchgang.watch.logs.tail import only_the_last
     from batchgang.watch.views.log import show_log
 
-    selection = Selection(node, rank, attempt)
+    selection = Selection(
+        node, rank, attempt, 0 if since is None else read_since_ms(since, now_ms())
+    )
     usual = Style.LIKE_LOCAL if follow and node is None else Style.FOLDED
     style = Style.JSON if as_json else Style.RAW if raw else usual
     with _opened(cluster, region) as (aws, found):
         chosen = find_job(aws, found, job)
+        if tail is not None:
+            selection = only_the_last(aws, chosen, selection, tail)
         if follow:
-            raise typer.Exit(follow_job(aws, found, chosen.id, selection, style))
-        show_log(aws, chosen, selection, style)
+            raise typer.Exit(follow_job(aws, found, chosen.id, selection, style, timestamps))
+        show_log(aws, chosen, selection, style, timestamps)
 
 
 def stacks(
@@ -104,21 +166,22 @@ def stacks(
 
 
 def cancel(
-    job: JobArgument = None, cluster: ClusterOption = None, region: RegionOption = None
+    job: JobArgument = None,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[JOB]...", help="More jobs.", show_default=False)
+    ] = None,
+    tag: Annotated[
+        list[str] | None,
+        _option("--tag", "KEY[=VALUE]", "All your unfinished jobs with this tag. Repeatable."),
+    ] = None,
+    cluster: ClusterOption = None,
+    region: RegionOption = None,
 ) -> None:
-    """Stop a job, whatever its state."""
-    from batchgang.watch import api
-    from batchgang.watch.jobs.find import find_job
+    """Stop one job or several, whatever their state."""
+    from batchgang.watch.views.cancel import cancel_jobs
 
     with _opened(cluster, region) as (aws, found):
-        chosen = find_job(aws, found, job, to_cancel=True)
-        name = f"{chosen.name} ({chosen.id})"
-        if chosen.has_ended or not api.cancel(aws, chosen.id):
-            typer.echo(f"{name} has already ended, so there is nothing to cancel.")
-        elif chosen.status == "RUNNING":
-            typer.echo(f"Cancelled {name}. Its nodes are stopping.")
-        else:
-            typer.echo(f"Cancelled {name}, which was {chosen.status}.")
+        cancel_jobs(aws, found, [] if job is None else [job, *(more or [])], tag or [])
 
 
 def download(

@@ -41,6 +41,7 @@ def follow(
     job_id: str,
     selection: Selection = Selection(),  # noqa: B008 (frozen)
     style: Style = Style.LIKE_LOCAL,
+    timestamps: bool = False,
 ) -> int:
     """Returns the job's exit code, or 130 after Ctrl-C, which leaves the job running."""
     terminal = Terminal()
@@ -50,7 +51,7 @@ def follow(
         patience = Patience(LONG_S, lambda fault: terminal.warn(f"{fault}; trying again"))
         job = patience.call(find_job, aws, cluster, job_id)
         selection.check(job)
-        printer = LogPrinter(terminal, style, job)
+        printer = LogPrinter(terminal, style, job, timestamps)
         return _Follower(aws, cluster, terminal, printer, patience).run(job, selection)
     except KeyboardInterrupt:
         terminal.say(f"stopped following, which leaves the job running\n{way_back}")

@@ -44,12 +44,12 @@ def did_you_mean(value: object) -> str:
     return f"Did you mean {_shown(value)}?"
 
 
-def explain(invalid: ValidationError) -> ConfigError:
+def explain(invalid: ValidationError, schema: type[BaseModel] = ClusterConfig) -> ConfigError:
     # A misspelt key also makes the right one missing, and is the more useful of the two.
     error = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
     kind, value, limits = error["type"], error["input"], error.get("ctx", {})
     if kind == "extra_forbidden":
-        return _unknown_key(list(error["loc"]), value)
+        return _unknown_key(schema, list(error["loc"]), value)
     place = [part for part in error["loc"] if part != "[key]"]  # pydantic's mark for a bad name
     if kind == "missing" or (kind == "too_short" and place == ["fleets"]):
         return mistake(place, "missing", f"Add {_EXAMPLES.get(str(place[-1]), 'this key')}.")
@@ -71,13 +71,13 @@ def explain(invalid: ValidationError) -> ConfigError:
     return mistake(place, str(limits.get("error") or error["msg"].lower()))
 
 
-def _unknown_key(place: list[str | int], value: Any) -> ConfigError:
+def _unknown_key(schema: type[BaseModel], place: list[str | int], value: Any) -> ConfigError:
     key, table = str(place[-1]), tuple(map(str, place[:-1]))
     if table[:1] == ("instance_types",) and isinstance(value, dict):  # TOML split it at the dot
         return mistake(
             place, "the name needs quotes", f'Write [instance_types."{table[1]}.{key}"].'
         )
-    tables = dict(_tables(ClusterConfig, ()))
+    tables = dict(_tables(schema, ()))
     here = next(keys for path, keys in tables.items() if _matches(path, table))
     if not difflib.get_close_matches(key.lower(), here, cutoff=0.8):
         for path, keys in tables.items():

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,18 @@ def config_path(environ: Mapping[str, str] = os.environ) -> Path:
     return Path(environ.get(VARIABLE) or FILE_NAME)
 
 
+def find_config(environ: Mapping[str, str] = os.environ) -> Path:
+    """The nearest one in this folder or above it, as git finds its own. It may not exist."""
+    path = config_path(environ)
+    if environ.get(VARIABLE) or path.exists():
+        return path
+    try:
+        above = [folder / FILE_NAME for folder in Path.cwd().parents]
+    except FileNotFoundError:  # the working folder has been deleted
+        return path
+    return next(filter(os.path.isfile, above), path)
+
+
 def load_config(path: Path | str | None = None) -> Project:
     """Raises ConfigError, with the file's name in front."""
     path = Path(path or config_path())
@@ -54,7 +66,7 @@ def load_config(path: Path | str | None = None) -> Project:
         raise ConfigError(f"there is no {path}", fix)
     try:
         text = read_text(path)
-        return parse_config(_parse_toml(text), path.parent)
+        return parse_config(parse_toml(text), path.parent)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}", error.advice) from None
 
@@ -89,9 +101,10 @@ def parse_config(data: Mapping[str, Any], folder: Path | str = ".") -> Project:
     return Project(config, scripts, requirements)
 
 
-def _parse_toml(text: str) -> dict[str, Any]:
+def parse_toml(text: str, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    """Raises ConfigError, with the line and the usual cause."""
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text, parse_float=parse_float)
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
@@ -99,7 +112,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
         if re.search("[\u2018\u2019\u201c\u201d]", line):
             fix += '\nUse straight quotes (").'
         elif line.startswith("```"):
-            fix += "\nRemove the ``` lines around the config."
+            fix += "\nRemove the ``` lines around the text."
         elif "\\" in line:
             fix += "\nWrite paths with / instead of \\."
         elif re.fullmatch(r"[\w-]+\s*=\s*[A-Za-z][^\"']*", line):

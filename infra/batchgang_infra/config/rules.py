@@ -75,6 +75,8 @@ def _check_fleet(key: str, fleet: FleetConfig, config: ClusterConfig) -> None:
     if fleet.keep_warm_minutes and fleet.keep_warm_minutes < 20:
         reason = "Batch keeps instances for 20 minutes at least"
         raise mistake(f"{key}.keep_warm_minutes", reason, "Use 20, or 0 for none.")
+    if fleet.timeout and fleet.max_timeout and fleet.timeout > fleet.max_timeout:
+        raise mistake(f"{key}.timeout", "it is longer than max_timeout", "Change one of them.")
     if fleet.capacity_block and fleet.capacity_reservation:
         reason = "a fleet cannot have capacity_reservation too"
         raise mistake(f"{key}.capacity_block", reason, "Make a fleet for each.")

@@ -1,4 +1,4 @@
-"""Who may do what: the hosts, the jobs, and the people who submit them."""
+"""Who may do what: the hosts, the jobs, the notifier, and the people who submit them."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -11,7 +11,14 @@ from constructs import Construct
 from batchgang_infra.constructs.storage import Stores
 from batchgang_infra.image_context import ecr_parts, repository_arn
 from batchgang_infra.model.schema import ClusterConfig
-from batchgang_infra.names import CLUSTER_TAG, CODE_PREFIX, JOBS_PREFIX, PORT_DOCUMENT, Names
+from batchgang_infra.names import (
+    CLUSTER_TAG,
+    CODE_PREFIX,
+    JOBS_PREFIX,
+    NOTICES_PREFIX,
+    PORT_DOCUMENT,
+    Names,
+)
 
 _READ = ["s3:GetObject"]
 _WRITE = ["s3:PutObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
@@ -108,6 +115,24 @@ def shell_policy(scope: Construct, environments: Sequence[str]) -> iam.ManagedPo
     )
 
 
+def notifier_rights(
+    config: ClusterConfig, stores: Stores, topics: Sequence[str]
+) -> list[iam.PolicyStatement]:
+    """For the function that tells of a job's end. Of the job's files it reads only reports."""
+    bucket = f"arn:{Aws.PARTITION}:s3:::{stores.bucket}"
+    rights = [
+        _allow(["batch:DescribeJobs"], ["*"]),
+        _allow(_READ, [f"{bucket}/{JOBS_PREFIX}*/report.json"]),
+        _allow([*_READ, "s3:PutObject"], [f"{bucket}/{NOTICES_PREFIX}*"]),
+        _allow(["s3:ListBucket"], [bucket]),
+        _allow(["sns:Publish"], topics),
+    ]
+    if config.access.kms_keys:  # one may be the bucket's, or the topic's
+        through = {"StringLike": {"kms:ViaService": ["s3.*", "sns.*"]}}
+        rights.append(_allow(_USE_KEY, config.access.kms_keys, through))
+    return rights
+
+
 def _job_rights(config: ClusterConfig, stores: Stores) -> list[iam.PolicyStatement]:
     access = config.access
     rights = _in_s3([f"{stores.bucket}/{CODE_PREFIX}", *access.read_buckets], _READ)
@@ -124,6 +149,8 @@ def _job_rights(config: ClusterConfig, stores: Stores) -> list[iam.PolicyStateme
         rights.append(_allow(["secretsmanager:GetSecretValue"], arns))
     if access.shell:  # these actions know no resources
         rights.append(_allow(_ECS_EXEC_AGENT, ["*"]))
+    if any(fleet.capacity_block for fleet in config.fleets.values()):  # to learn when it ends
+        rights.append(_allow(["ec2:DescribeCapacityReservations"], ["*"]))
     if access.kms_keys:
         rights.append(_allow(_USE_KEY, access.kms_keys))
     if config.shared.type == "efs":

@@ -12,6 +12,7 @@ from batchgang_infra.constructs.access import Access, shell_policy
 from batchgang_infra.constructs.fleet import Commons, Fleet
 from batchgang_infra.constructs.governance import govern
 from batchgang_infra.constructs.network import NewVpc, NodeSecurityGroup, Subnets
+from batchgang_infra.constructs.notifier import Notifier
 from batchgang_infra.constructs.shared_mount import SharedMount
 from batchgang_infra.constructs.storage import Stores
 from batchgang_infra.image_context import own_torch
@@ -102,6 +103,10 @@ class Cluster(Construct):
             fleet.compute_environment.node.add_dependency(connectivity)
         environments = [fleet.compute_environment.ref for fleet in self.fleets.values()]
         self.shell_policy = shell_policy(self, environments) if config.access.shell else None
+        self.notifier = None
+        if config.notices.emails or config.notices.topic:
+            queues = [fleet.queue.job_queue_arn for fleet in self.fleets.values()]
+            self.notifier = Notifier(self, "Notifier", config=config, stores=stores, queues=queues)
         self._describe(commons)
 
     def _check_given(self, subnets: Subnets, zones: list[str], uses_efa: bool) -> None:
@@ -140,6 +145,7 @@ class Cluster(Construct):
             "job_role": self.access.job_role.role_arn,
             "submitter_policy": self.access.submitter_policy.managed_policy_arn,
             "shell_policy": self.shell_policy and self.shell_policy.managed_policy_arn,
+            "notifies": self.notifier and True,
             "access_pages": len(pages),
             "given": [key for key, value in given.items() if value],
             "nat_zone": None if config.network.vpc_id else config.zone,
@@ -169,6 +175,8 @@ class Cluster(Construct):
                 "environment_kind": plan.environment_kind,
                 "hosts": fleet.hosts_fingerprint,
                 "bad_hosts": plan.config.bad_hosts,
+                "timeout_s": plan.timeout_s,
+                "max_timeout_s": plan.config.max_timeout and round(plan.config.max_timeout),
                 "features": self._features(config, fleet),
                 "torch": self._torch(config, fleet),
             }

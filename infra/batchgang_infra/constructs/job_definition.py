@@ -77,6 +77,9 @@ def job_definition(
         type="multinode",
         propagate_tags=True,
         retry_strategy=_retry_strategy(),
+        timeout=Definition.TimeoutProperty(attempt_duration_seconds=plan.timeout_s)
+        if plan.timeout_s
+        else None,
         node_properties=Definition.NodePropertiesProperty(
             main_node=0,
             num_nodes=min(plan.config.max_nodes, 2),

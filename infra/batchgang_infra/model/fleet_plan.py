@@ -6,6 +6,7 @@ from batchgang_infra.model.catalog import InstanceType, exposes_iommu
 from batchgang_infra.model.schema import ClusterConfig, FleetConfig
 from batchgang_infra.names import HOST_SYS_PATH, RETIRE_PATH
 from batchgang_runtime.model import fleet as facts
+from batchgang_runtime.model.limits import CAPACITY_BLOCK
 from batchgang_runtime.model.options import VARIABLES
 
 _DEVICES = "/dev/infiniband"
@@ -101,6 +102,12 @@ class FleetPlan:
         return "".join([*traits, "Block" if self.config.capacity_block else ""])
 
     @property
+    def timeout_s(self) -> int | None:
+        """Of a job that names none."""
+        seconds = self.config.timeout or self.config.max_timeout
+        return round(seconds) if seconds else None
+
+    @property
     def retires_hosts(self) -> bool:
         return self.config.bad_hosts != facts.KEEP
 
@@ -119,6 +126,8 @@ class FleetPlan:
             variables[facts.HOST_SYS_DIR] = HOST_SYS_PATH
         if self.retires_hosts:
             variables |= {facts.BAD_HOSTS: self.config.bad_hosts, facts.RETIRE_DIR: RETIRE_PATH}
+        if self.config.capacity_block:
+            variables[CAPACITY_BLOCK] = self.config.capacity_block
         if self.config.min_bandwidth:
             variables[VARIABLES["min_bandwidth"]] = f"{self.config.min_bandwidth:g}"
         if self.config.idle_timeout:

@@ -50,6 +50,8 @@ class FleetConfig(Section):
     efa: bool | None = None  # None: wherever the type has it
     min_bandwidth: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     idle_timeout: Annotated[float, Time] | None = None
+    timeout: Annotated[float, Time] | None = Field(default=None, ge=60)  # Batch's least
+    max_timeout: Annotated[float, Time] | None = Field(default=None, ge=60)
     bad_hosts: Annotated[Literal["terminate", "reboot", "keep"], Word] = "keep"
     iommu: Annotated[Literal["host", "passthrough", "off"], Word] = "host"
     keep_warm_minutes: int | None = Field(default=None, ge=0, le=10080)
@@ -136,6 +138,19 @@ class AccessConfig(Section):
         return list(dict.fromkeys([*self.read_buckets, *self.write_buckets]))
 
 
+class NoticesConfig(Section):
+    emails: list[
+        Annotated[str, shaped(r"[\w.+'-]{1,64}@[\w-]+(\.[\w-]+)+", "one e-mail address")]
+    ] = Field(default_factory=list, max_length=50)
+    topic: (
+        Annotated[
+            str,
+            shaped(_ARN.format(service="sns", resource=r"[\w-]{1,256}"), "a standard topic's ARN"),
+        ]
+        | None
+    ) = None
+
+
 class ImageConfig(Section):
     requirements: str | None = None
     apt: list[
@@ -162,6 +177,7 @@ class ClusterConfig(Section):
     storage: StorageConfig = StorageConfig()
     shared: SharedConfig = SharedConfig()
     access: AccessConfig = AccessConfig()
+    notices: NoticesConfig = NoticesConfig()
     images: ImagesConfig = ImagesConfig()
     instance_types: dict[TypeName, InstanceType] = Field(default_factory=dict)
     tags: dict[

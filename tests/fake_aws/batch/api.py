@@ -12,6 +12,8 @@ def submit_job(tenant, region, request):
     queue = resources.find_queue(tenant, region, request["jobQueue"])
     definition = resources.find_definition(tenant, region, request["jobDefinition"])
     submission = rules.read_submission(request, queue, definition, tenant.plan.main_node)
+    if any(each["jobId"] not in tenant.jobs for each in submission.depends_on):
+        raise refusal("A job that this one depends on does not exist.")
     job = Job(tenant, region, submission)
     job.thread.start()
     tenant.jobs[job.id] = job

@@ -8,6 +8,7 @@ import uuid
 
 from moto.ecr.models import ecr_backends
 
+from fake_aws import events
 from fake_aws.batch import resources, rules
 from fake_aws.batch.containers import MOST_REAL_NODES, hosts_for
 from fake_aws.batch.task import Task
@@ -79,6 +80,9 @@ class Job:
             self._stay_in("SUBMITTED")
             if self._hold == "PENDING":
                 self._stay_in("PENDING")
+            if not self._earlier_jobs_succeed() and not self.stopped_by:
+                self._finish("FAILED", "Dependent Job failed")
+                return
             attempt = 1
             while self._wait_for_hosts() and self._run_attempt(attempt):
                 attempt += 1
@@ -86,11 +90,22 @@ class Job:
         except Exception as error:  # a test must not wait for a job whose thread is gone
             traceback.print_exc()
             self._finish("FAILED", f"The stand-in broke: {error!r}")
+        finally:
+            events.emit(self, events.STATE_CHANGE)
+
+    def _earlier_jobs_succeed(self):
+        """Even a cancelled job stays PENDING until they have ended."""
+        earlier = [self.tenant.jobs[each["jobId"]] for each in self.submission.depends_on]
+        while self.stopped_by != "abandon" and not all(job.stopped_at for job in earlier):
+            self.status = "PENDING"
+            time.sleep(_TICK_S)
+        return all(job.status == "SUCCEEDED" for job in earlier)
 
     def _stop(self, by, reason):
         with self.lock:
             if not self.stopped_by and not self.stopped_at:
-                self.stopped_by, self._stop_reason = by, reason
+                is_queued = by == "terminate" and self.status == "PENDING"
+                self.stopped_by, self._stop_reason = "cancel" if is_queued else by, reason
 
     def _finish(self, status, reason):
         with self.lock:
@@ -105,7 +120,7 @@ class Job:
 
     def _wait_for_hosts(self):
         """Whether the job got them."""
-        since = time.monotonic()
+        since, has_told = time.monotonic(), False
         while not self.stopped_by:
             blocked, code = self._obstacle()
             waited = time.monotonic() - since
@@ -122,6 +137,9 @@ class Job:
                         return False
                     self.status = "STARTING"
                     return True
+            if code and not has_told:
+                has_told = True
+                events.emit(self, events.BLOCKED)
             time.sleep(_TICK_S)
         return False
 

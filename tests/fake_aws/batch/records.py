@@ -23,6 +23,7 @@ def parent(job):
             },
             retryStrategy=asked.retry,
             tags=asked.tags,
+            dependsOn=asked.depends_on,
             isCancelled=job.stopped_by == "cancel" or None,
             isTerminated=job.stopped_by in ("terminate", "timeout") or None,
         )

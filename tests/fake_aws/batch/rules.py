@@ -32,6 +32,7 @@ class Submission:
     timeout: dict | None
     tags: dict
     oversized: bool
+    depends_on: list
 
     def needs(self, kind):
         """Of one node: VCPU, MEMORY or GPU."""
@@ -51,6 +52,8 @@ def read_submission(request, queue, definition, main_node=None):
     _check_request(request, request["jobName"], most_kib=30)
     if queue["state"] != "ENABLED":
         raise refusal(f"JobQueue {queue['jobQueueArn']} is not in ENABLED state.")
+    if len(request.get("dependsOn", [])) > 20:
+        raise refusal("A job can depend on at most 20 jobs.")
     if "containerOverrides" in request:
         raise refusal("Container overrides and node overrides are mutually exclusive.")
     properties, overrides = definition["nodeProperties"], request.get("nodeOverrides", {})
@@ -85,6 +88,7 @@ def read_submission(request, queue, definition, main_node=None):
         timeout=request.get("timeout") or definition.get("timeout"),
         tags=request.get("tags", {}),
         oversized=size > _MOST_OVERRIDE_CHARACTERS,
+        depends_on=request.get("dependsOn", []),
     )
 
 

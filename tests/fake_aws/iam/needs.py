@@ -281,6 +281,7 @@ _TABLE = {
     "secretsmanager:GetSecretValue": _get_secret_value,
     "servicequotas:GetAWSDefaultServiceQuota": _on(lambda asked: ["*"]),
     "servicequotas:GetServiceQuota": _on(_quota),
+    "sns:Publish": _on(lambda asked: [asked["TopicArn"]]),
     "ssm:GetParameter": _on(_parameters),
     "ssm:GetParameters": _on(_parameters),
     "ssm:GetParametersByPath": _on(_parameters),

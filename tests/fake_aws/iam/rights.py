@@ -5,10 +5,11 @@ import json
 from moto.iam.models import iam_backends
 
 from fake_aws.batch.resources import RESOURCES
+from fake_aws.events import DEPLOYED
 from fake_aws.iam.needs import find_bucket, needs_of
 from fake_aws.iam.policy import NotModelledError, Policy
 from fake_aws.protocol import AwsError, denial, error_response
-from fake_aws.settings import ACCOUNT
+from fake_aws.settings import ACCOUNT, FUNCTION_KEY
 
 DEPLOYER_KEY = "AKIAFAKEAWS"
 _ASSUMED_ROLE = "ASIA"  # how the keys of the CDK's own roles start
@@ -36,6 +37,8 @@ class Rights:
     def refusal(self, asked, from_node):
         """The answer to a call that is not allowed, or None."""
         role, call = "job" if from_node else self._role, asked.call
+        if call.key.endswith(FUNCTION_KEY):
+            role = "notifier"
         if role == "administrator" and not self._added[False]:
             return None
         try:
@@ -63,7 +66,11 @@ def _submitter_statements():
 
 def _job_statements():
     (nodes,) = RESOURCES.definitions[-1]["nodeProperties"]["nodeRangeProperties"]
-    role = iam_backends[ACCOUNT]["aws"].get_role_by_arn(nodes["container"]["jobRoleArn"])
+    return _statements_of_role(nodes["container"]["jobRoleArn"])
+
+
+def _statements_of_role(arn):
+    role = iam_backends[ACCOUNT]["aws"].get_role_by_arn(arn)
     attached = [_document(each) for each in role.managed_policies.values()]
     return _statements([*role.policies.values(), *attached])
 
@@ -81,5 +88,6 @@ def _statements(documents):
 _STATEMENTS = {
     "administrator": lambda: [{"Effect": "Allow", "Action": "*", "Resource": "*"}],
     "job": _job_statements,
+    "notifier": lambda: _statements_of_role(DEPLOYED.notifier["Role"]),
     "submitter": _submitter_statements,
 }

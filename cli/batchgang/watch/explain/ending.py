@@ -4,11 +4,14 @@ Only both together make a success: the report is first stored before the outputs
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from batchgang.watch.explain.children import FULL_DISK, FULL_DISK_ADVICE, with_childrens_faults
 from batchgang.watch.explain.reason_codes import blockage_in
-from batchgang.watch.jobs.record import HOST_LOST, OUT_OF_MEMORY, TIMED_OUT, Job, NodeRun
+from batchgang.watch.jobs.record import HOST_LOST, OUT_OF_MEMORY, Job, NodeRun
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.limits import CostCap
 from batchgang_runtime.model.phrases import describe_exit, duration
 from batchgang_runtime.model.verdict import (
     EXIT_BAD_NODE,
@@ -112,7 +115,10 @@ def _stopped_by_batch(job: Job, main: NodeRun) -> Verdict | None:
         if blockage.code.startswith("MISCONFIGURATION"):
             return misconfigured(Cause.QUEUE_BLOCKED, summary, [], blockage.advice, job.reason)
         return stopped(Cause.QUEUE_BLOCKED, summary, blockage.advice, job.reason)
-    if TIMED_OUT in job.reason or TIMED_OUT in main.reason:
+    if job.timed_out:
+        if _was_limited_by_its_cap(job):
+            summary = "the job had not ended when its --max-cost was used up, so Batch stopped it"
+            return stopped(Cause.COST_CAP, summary).with_notes(_INCOMPLETE)
         limit = f" of {duration(job.timeout_s)}" if job.timeout_s else ""
         summary = f"the job timed out: Batch stopped it at its time limit{limit}"
         advice = "Raise --timeout. It also counts the wait for the other nodes."
@@ -120,7 +126,18 @@ def _stopped_by_batch(job: Job, main: NodeRun) -> Verdict | None:
     if job.cancelled:
         when = "" if any(each.started_ms for each in job.attempts) else " before it started"
         return stopped(Cause.CANCELLED, f"the job was cancelled{when}", evidence=job.reason)
+    if job.lost_its_turn:
+        advice = f"See `batchgang status {job.depends_on[0]}`." * (len(job.depends_on) == 1)
+        summary = "the job never ran, as a job that it waited for did not succeed"
+        return stopped(Cause.EARLIER_JOB_FAILED, summary, advice)
     return None
+
+
+def _was_limited_by_its_cap(job: Job) -> bool:
+    with suppress(ConfigError):
+        cap = CostCap.of(job.variables, job.nodes)
+        return bool(cap and int(cap.seconds) == job.timeout_s)
+    return False
 
 
 def _unreported_success(job: Job) -> Verdict:

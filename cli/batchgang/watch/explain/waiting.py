@@ -15,6 +15,8 @@ _NAMED_JOBS = 3
 
 def explain_unfinished(job: Job, around: Surroundings | None, now_ms: int) -> list[str]:
     """The lines hold no running times, so that they change only when there is news."""
+    if job.cancelled and job.status == "PENDING" and job.depends_on:
+        return ["It will never run. Batch lists it until the jobs that it waited for have ended."]
     if job.cancelled:
         return ["The job has been cancelled, and Batch is stopping it."]
     if job.status == "RUNNING":
@@ -24,7 +26,7 @@ def explain_unfinished(job: Job, around: Surroundings | None, now_ms: int) -> li
             "The main node has an instance and is pulling the image. The others start after it."
         ]
     if job.status == "PENDING" and job.depends_on:
-        return [f"Waiting for other jobs to succeed: {', '.join(job.depends_on)}."]
+        return [f"Waiting, at no cost, for other jobs to succeed: {', '.join(job.depends_on)}."]
     if job.status != "RUNNABLE":
         return ["Batch has the job and has yet to queue it."]
     kind = f"{around.fleet.instance_type} instance" if around else "instance"

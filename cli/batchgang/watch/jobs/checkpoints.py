@@ -4,11 +4,9 @@ import posixpath
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from botocore.exceptions import ClientError
-
-from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.record import Job
+from batchgang.watch.jobs.stored import stored_job_file
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.options import VARIABLES
 from batchgang_runtime.model.variables import CHECKPOINT_DIR, SHARED_PATH
@@ -49,19 +47,6 @@ def checkpoint_folder(aws: Aws, job: Job) -> str | None:
     except ValueError:
         return None
     return chosen_folder(file, own_folder(job)) or folder_by_id(job.id)
-
-
-def stored_job_file(aws: Aws, job: Job) -> JobFile:
-    """Raises ValueError with why it cannot be read."""
-    if job.place is None:
-        return JobFile([], env=dict(job.variables))
-    try:
-        stored = aws.s3.get_object(Bucket=job.place.bucket, Key=job.place.job_file_key)
-    except ClientError as error:
-        if error_code(error) in ("NoSuchKey", "NoSuchBucket", "InvalidObjectState"):
-            raise ValueError("it is gone") from None
-        raise
-    return JobFile.from_json(stored["Body"].read())
 
 
 def through_links(folder: str, links: Mapping[str, str]) -> str:

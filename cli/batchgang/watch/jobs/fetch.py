@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 from batchgang.aws.limits import IDS_PER_CALL
@@ -62,6 +62,20 @@ def load_job(aws: Aws, job_id: str, before: Job | None = None, limit_s: float = 
         if len(started) == job.nodes:
             return replace(job, runs=before.runs, place=before.place, log_group=before.log_group)
     return read_job(record, describe(aws, (f"{job_id}#{node}" for node in range(job.nodes))))
+
+
+def with_nodes(aws: Aws, jobs: Sequence[Job]) -> list[Job]:
+    """As `load_job` gives each, in as few calls as there can be."""
+    started = [job for job in jobs if job.is_multi_node and (job.started_ms or job.attempts)]
+    ids = (
+        f"{job.id}{end}" for job in started for end in ("", *map("#{}".format, range(job.nodes)))
+    )
+    loaded = {}
+    for job_id, found in groupby(describe(aws, ids), lambda each: each["jobId"].partition("#")[0]):
+        parent, *nodes = found
+        if parent["jobId"] == job_id:
+            loaded[job_id] = read_job(parent, nodes)
+    return [loaded.get(job.id, job) for job in jobs]
 
 
 def load_job_alone(aws: Aws, job_id: str) -> Job:

@@ -22,13 +22,12 @@ from batchgang.watch.jobs.receipts import (
     forgotten_job,
     ids_with_a_receipt,
     just_submitted,
+    latest_by_name,
     read_receipt,
 )
-from batchgang.watch.jobs.record import ENDED, Job, Record, read_job
+from batchgang.watch.jobs.record import ENDED, SHARED_JOB, Job, Record, read_job
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
-
-SHARED_JOB = "batchgang-shared-"  # starts the name of each job of `batchgang shared`
 
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ID_START = re.compile(r"[0-9a-f][0-9a-f-]*")
@@ -62,11 +61,13 @@ def find_job(
         listed = with_the_unlisted(aws, queues, _own_newest(aws, cluster, user, wanted), wanted)
         if jobs := list(jobs_of(aws, (each for each in listed if each["jobName"] == wanted))):
             return _load_known(aws, choose_by_name(jobs, user, to_cancel).id, load)
+        if forgotten := latest_by_name(aws, cluster, user.name, wanted):
+            return _by_id(aws, cluster, forgotten, load)
     if _ID_START.fullmatch(wanted):
         matches = (each for each in newest_first(aws, queues) if each["jobId"].startswith(wanted))
         jobs = list(jobs_of(aws, islice(matches, _MOST_LISTED)))
         if len(jobs) > 1:
-            raise ConfigError(f"several jobs' ids start with {wanted}", _choices(jobs))
+            raise ConfigError(f"several jobs' ids start with {wanted}", choices(jobs))
         if jobs:
             return _load_known(aws, jobs[0].id, load)
         if len(ids := ids_with_a_receipt(aws, cluster, wanted)) > 1:
@@ -84,13 +85,14 @@ def choose_by_name(newest_first: list[Job], user: Caller, to_cancel: bool) -> Jo
     name, own = newest_first[0].name, [job for job in newest_first if job.user == user.name]
     allowed = own or [job for job in newest_first if job.user is None]
     if not allowed:
-        raise ConfigError(f"no job named {name} is surely yours", _choices(newest_first))
+        raise ConfigError(f"no job named {name} is surely yours", choices(newest_first))
     active = [job for job in allowed if not job.has_ended]
+    active = [job for job in active if not job.cancelled] or active[:1]
     doubtful = [job for job in newest_first if user.may_own(job.user) and not job.has_ended]
     if doubtful and not active:
-        raise ConfigError(f"no unfinished job named {name} is surely yours", _choices(doubtful))
+        raise ConfigError(f"no unfinished job named {name} is surely yours", choices(doubtful))
     if len(active) > 1:
-        raise ConfigError(f"several unfinished jobs are named {name}", _choices(active))
+        raise ConfigError(f"several unfinished jobs are named {name}", choices(active))
     return (active or allowed)[0]
 
 
@@ -106,6 +108,13 @@ def jobs_of(aws: Aws, summaries: Iterable[Record]) -> Iterator[Job]:
             else:
                 with suppress(JobNotFoundError):  # Batch may just have forgotten it
                     yield load_job(aws, job_id)
+
+
+def unfinished_jobs(aws: Aws, cluster: Cluster, user: Caller) -> list[Job]:
+    """Everyone's, with the one that `user` has just submitted, and none that is cancelled."""
+    listed = (*_own_newest(aws, cluster, user), *unfinished(aws, cluster.queues))
+    jobs = jobs_of(aws, {each["jobId"]: each for each in listed}.values())
+    return [job for job in jobs if not job.has_ended and not job.cancelled]
 
 
 def fleet_of(cluster: Cluster, job: Job) -> FleetInfo | None:
@@ -156,14 +165,16 @@ def _latest(aws: Aws, cluster: Cluster, to_cancel: bool) -> Job:
         )
     if to_cancel and not latest.has_ended:
         active = {job.id: job for job in (latest, *own(unfinished(aws, queues)))}
-        doubtful = [job for job in active.values() if not job.has_ended]
+        doubtful = [job for job in active.values() if job is latest or not job.cancelled]
+        doubtful = [job for job in doubtful if not job.has_ended]
         if latest.user != user.name:
-            raise ConfigError(f"the latest job may be anyone's in {user.role}", _choices(doubtful))
+            raise ConfigError(f"the latest job may be anyone's in {user.role}", choices(doubtful))
         if len(doubtful) > 1:
-            raise ConfigError("you have several unfinished jobs", _choices(doubtful))
+            raise ConfigError("you have several unfinished jobs", choices(doubtful))
     return latest
 
 
-def _choices(jobs: list[Job]) -> str:
+def choices(jobs: list[Job]) -> str:
     rows = (f"  {job.id}  {job.name}  {job.status}  {job.user or ''}".rstrip() for job in jobs)
-    return "\n".join([_WHICH, *islice(rows, _MOST_LISTED)])
+    more = ["  and more, which `batchgang ls` lists"] * (len(jobs) > _MOST_LISTED)
+    return "\n".join([_WHICH, *islice(rows, _MOST_LISTED), *more])

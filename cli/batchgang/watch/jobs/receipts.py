@@ -20,7 +20,8 @@ from batchgang_runtime.model.job_file import JobPlace
 _PREFIX = f"{JOBS_PREFIX}by-id/"
 _LATEST_PREFIX = f"{JOBS_PREFIX}latest/"
 _NEW_MS = 10 * 60_000
-_BATCH_REMEMBERS_MS = 7 * 24 * 3_600_000
+_BY_NAME_PREFIX = f"{JOBS_PREFIX}by-name/"
+BATCH_REMEMBERS_MS = 7 * 24 * 3_600_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Receipt:
 
     @property
     def may_be_forgotten(self) -> bool:
-        return now_ms() - self.created_ms > _BATCH_REMEMBERS_MS
+        return now_ms() - self.created_ms > BATCH_REMEMBERS_MS
 
 
 def store_receipt(aws: Aws, bucket: str, job_id: str, receipt: Receipt) -> None:
@@ -44,9 +45,23 @@ def store_receipt(aws: Aws, bucket: str, job_id: str, receipt: Receipt) -> None:
 
 
 def note_as_latest(aws: Aws, bucket: str, job_id: str, receipt: Receipt) -> None:
-    aws.s3.put_object(
-        Bucket=bucket, Key=_LATEST_PREFIX + quote(receipt.user, ""), Body=job_id.encode()
-    )
+    """As the latest of its user's, and of those with its name."""
+    for key in (_LATEST_PREFIX + quote(receipt.user, ""), _name_key(receipt.user, receipt.name)):
+        aws.s3.put_object(Bucket=bucket, Key=key, Body=job_id.encode())
+
+
+def latest_by_name(aws: Aws, cluster: Cluster, user: str, name: str) -> str | None:
+    """The id of the user's latest job of that name, if Batch may have forgotten it."""
+    with suppress(ClientError, ValueError):
+        stored = aws.s3.get_object(Bucket=cluster.bucket, Key=_name_key(user, name))
+        receipt = read_receipt(aws, cluster, job_id := stored["Body"].read().decode())
+        if receipt and receipt.may_be_forgotten and receipt.queue in cluster.queues:
+            return job_id
+    return None
+
+
+def _name_key(user: str, name: str) -> str:
+    return f"{_BY_NAME_PREFIX}{quote(user, '')}/{name}"
 
 
 def just_submitted(aws: Aws, cluster: Cluster, user: str) -> tuple[str, Receipt] | None:

@@ -11,6 +11,7 @@ from batchgang.aws.identity import URL_TAG, USER_TAG
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JOB_URL, JobPlace
+from batchgang_runtime.model.limits import NODE_PRICE
 from batchgang_runtime.model.options import VARIABLES, resolve_options
 
 Record = Mapping[str, Any]
@@ -21,6 +22,7 @@ ENDED = ("SUCCEEDED", "FAILED")
 TIMED_OUT = "attempt duration exceeded timeout"
 HOST_LOST = "Host EC2"
 OUT_OF_MEMORY = "OutOfMemory"
+SHARED_JOB = "batchgang-shared-"  # starts the name of each job of `batchgang shared`
 _EXITED = "Essential container in task exited"  # what Batch says of every exit
 _BATCHS_LOG_GROUP = "/aws/batch/job"
 _RECORDS_DIFFER_MS = 5000  # on when one attempt stopped
@@ -79,10 +81,28 @@ class Job:
     # Of its containers. They hold the job's token, which must not be printed.
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     is_forgotten: bool = False  # by Batch, so that all of this comes from S3
+    tags: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def has_ended(self) -> bool:
         return self.status in ENDED
+
+    @property
+    def timed_out(self) -> bool:
+        reasons = (self.reason, *(run.reason for run in self.attempts[-1:]))
+        return self.status == "FAILED" and any(TIMED_OUT in each for each in reasons)
+
+    @property
+    def lost_its_turn(self) -> bool:
+        """Whether Batch failed it because a job that it waited for had failed."""
+        return bool(self.depends_on) and not self.attempts and "depend" in self.reason.lower()
+
+    @property
+    def node_price(self) -> float | None:
+        """In US dollars an hour, as it was at the submit."""
+        with suppress(ValueError):
+            return float(self.variables.get(NODE_PRICE, ""))
+        return None
 
     @property
     def attempt(self) -> int:
@@ -174,6 +194,7 @@ def read_job(record: Record, node_records: Iterable[Record] = ()) -> Job:
         attempts=attempts,
         runs=tuple(runs[key] for key in sorted(runs)),
         variables=variables,
+        tags=record.get("tags", {}),
     )
 
 

@@ -1,8 +1,9 @@
 """Looks up what a queued job waits on: its queue, the jobs ahead and the fleet's instances."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from botocore.exceptions import ClientError
 
@@ -98,5 +99,10 @@ def _instances_up(aws: Aws, cluster: Cluster, fleet: FleetInfo) -> int | None:
 
 def price_of(aws: Aws, cluster: Cluster, job: Job) -> float | None:
     """Returns the price of one of the job's nodes in US dollars an hour, or None if unknown."""
-    fleet = fleet_of(cluster, job)
-    return hourly_price(aws, fleet) if fleet else None
+    return prices_of(aws, cluster, [job])[0]
+
+
+def prices_of(aws: Aws, cluster: Cluster, jobs: Sequence[Job]) -> list[float | None]:
+    """A job that did not note its price at the submit gets its fleet's of today."""
+    todays = cache(lambda fleet: fleet and hourly_price(aws, fleet))
+    return [job.node_price or todays(fleet_of(cluster, job)) for job in jobs]

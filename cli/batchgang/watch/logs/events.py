@@ -1,6 +1,7 @@
 """A job's life as one sequence: its states and its lines, attempt after attempt."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class Selection:
     node: int | None = None
     rank: int | None = None
     attempt: int | None = None
+    since_ms: int = 0
+    skipped: int = 0  # of the lines at `since_ms` itself
 
     def check(self, job: Job) -> None:
         if self.node is not None and not 0 <= self.node < job.nodes:
@@ -43,7 +46,11 @@ class Selection:
         return [run for run in job.runs_of(attempt) if self.node in (None, run.node)]
 
     def lines(self, lines: Iterator[LogLine]) -> Iterator[LogLine]:
-        return lines if self.rank is None else (each for each in lines if each.rank == self.rank)
+        return (
+            each
+            for each in lines
+            if each.time_ms >= self.since_ms and (self.rank is None or each.rank == self.rank)
+        )
 
 
 @dataclass(frozen=True)
@@ -74,9 +81,27 @@ def job_events(
     warn: Callable[[str], None] = _log.warning,
 ) -> Iterator[Event]:
     """The last event is an AttemptRead. With `follow`, that attempt has ended."""
+    to_skip = selection.skipped
+    for event in _events(aws, job, selection, follow, patience, warn):
+        if to_skip and isinstance(event, LogLine) and event.time_ms == selection.since_ms:
+            to_skip -= 1
+        else:
+            yield event
+
+
+def _events(
+    aws: Aws,
+    job: Job,
+    selection: Selection,
+    follow: bool,
+    patience: Patience,
+    warn: Callable[[str], None],
+) -> Iterator[Event]:
     attempt, pace, began = selection.attempt or 1, Pace(), time.monotonic()
     while True:
-        reader = LogReader(aws, job, attempt, patience, pace, warn)
+        reader = LogReader(
+            aws, job, attempt, patience, pace, warn, selection.since_ms - _VERDICT_MS
+        )
         while follow and not job.attempt_has_ended(attempt):
             reader.add(job, selection.runs(job, attempt))
             yield from selection.lines(reader.poll())
@@ -103,7 +128,8 @@ def _read_to_the_end(
             return job
         stops = [run.stopped_ms or 0 for run in job.runs_of(attempt)]
         wait_ms = _STRAGGLERS_MS if is_open else _LAST_LINES_MS
-        if any(_prints_a_verdict(job, run) and reader.lacks_verdict_of(run) for run in runs):
+        recent = (run for run in runs if (run.stopped_ms or math.inf) >= selection.since_ms)
+        if any(_prints_a_verdict(job, run) and reader.lacks_verdict_of(run) for run in recent):
             wait_ms = _VERDICT_MS
         if reader.now_ms - max(stops) >= wait_ms:
             return job

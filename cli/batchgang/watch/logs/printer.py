@@ -1,6 +1,7 @@
 """Puts a log's lines on the terminal."""
 
 from dataclasses import asdict
+from datetime import datetime
 from enum import Enum
 
 from batchgang.watch.jobs.record import Job
@@ -23,8 +24,10 @@ class Style(Enum):
 
 
 class LogPrinter:
-    def __init__(self, terminal: Terminal, style: Style, job: Job) -> None:
-        self._terminal, self._style = terminal, style
+    def __init__(
+        self, terminal: Terminal, style: Style, job: Job, timestamps: bool = False
+    ) -> None:
+        self._terminal, self._style, self._timestamps = terminal, style, timestamps
         self._name_nodes = job.nodes > 1
         self._folder = Folder(job.main_node)
         self.lines = 0
@@ -57,7 +60,8 @@ class LogPrinter:
     def _print(self, ready: list[Folded]) -> None:
         for folded in ready:
             text = folded.text(self._name_nodes)
-            if self._style is Style.LIKE_LOCAL and text.startswith("[batchgang"):
-                self._terminal.error(text)
-            else:
-                self._terminal.out(text)
+            is_ours = self._style is Style.LIKE_LOCAL and text.startswith("[batchgang")
+            if self._timestamps:
+                time = datetime.fromtimestamp(folded.line.time_ms / 1000).astimezone()
+                text = f"{time.isoformat(timespec='milliseconds')} {text}"
+            (self._terminal.error if is_ours else self._terminal.out)(text)

@@ -43,7 +43,9 @@ class LogReader:
         patience: Patience,
         pace: Pace,
         warn: Callable[[str], None],
+        since_ms: int = 0,
     ) -> None:
+        self._since_ms = max(since_ms, 0)
         self._aws, self._job, self._attempt = aws, job, attempt
         self._patience, self._pace, self._warn = patience, pace, warn
         self._has_warned = False
@@ -84,7 +86,9 @@ class LogReader:
         """The times that are scanned stay narrow, since CloudWatch pages through empty ones too."""
         self._job = job
         main = job.main_run(self._attempt)  # one start for all, so that they share calls
-        start_ms = max(((main and main.started_ms) or job.created_ms) - _CLOCK_ERROR_MS, 0)
+        start_ms = max(
+            ((main and main.started_ms) or job.created_ms) - _CLOCK_ERROR_MS, self._since_ms
+        )
         for run in sorted(runs, key=lambda each: each.started_ms or 0):
             if run.has_log and (stream := run.log_stream):
                 cursor = self._cursors.setdefault(stream, Cursor(stream, run.node, start_ms))

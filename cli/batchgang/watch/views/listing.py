@@ -1,76 +1,165 @@
 """`batchgang ls`."""
 
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 
+from botocore.exceptions import ClientError
 from rich.console import Console
 from rich.table import Table
 
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.identity import caller
 from batchgang.aws.session import Aws
+from batchgang.watch.api import ending
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.reason_codes import blockage_in
-from batchgang.watch.jobs.fetch import newest_first, unfinished
+from batchgang.watch.explain.states import has_state, state_of
+from batchgang.watch.explain.words import dollars
+from batchgang.watch.jobs.fetch import newest_first, unfinished, with_nodes
+from batchgang.watch.jobs.filters import has_tags, is_of_user
 from batchgang.watch.jobs.find import fleet_of, jobs_of
+from batchgang.watch.jobs.receipts import BATCH_REMEMBERS_MS
 from batchgang.watch.jobs.record import Job, now_ms
+from batchgang.watch.jobs.surroundings import prices_of
 from batchgang.watch.terminal import Terminal, harmless
-from batchgang.watch.views.facts import job_facts
-from batchgang_runtime.model.phrases import duration
+from batchgang.watch.views.facts import cost_facts, job_facts
+from batchgang_runtime.model.phrases import count, duration
+from batchgang_runtime.model.verdict import Cause
 
 _NEVER_WRAPS = 1000
+_SLACK_MS = 60_000  # so that --since 7d is not taken for more than 7 days
+_WHY_STOPPED = {
+    Cause.COST_CAP: "STOPPED (cost cap)",
+    Cause.BLOCK_ENDS: "STOPPED (block's end)",
+    Cause.EARLIER_JOB_FAILED: "STOPPED (never ran)",
+}
 
 
-def list_jobs(
-    aws: Aws, cluster: Cluster, *, fleet: str | None, mine: bool, ended: int
-) -> list[Job]:
-    """Newest first: every unfinished job, as those cost money, and the latest `ended` others."""
-    queues = [cluster.fleet(fleet).queue] if fleet else cluster.queues
-    is_wanted = caller(aws).may_own if mine else lambda _: True
-    # In this order, so that a job that ends in between is in one list or the other.
-    active = list(jobs_of(aws, unfinished(aws, queues)))
-    known = {job.id for job in active}
-    others = (each for each in newest_first(aws, queues) if each["jobId"] not in known)
-    recent = (job for job in jobs_of(aws, others) if is_wanted(job.user))
-    jobs = {job.id: job for job in (*active, *islice(recent, ended)) if is_wanted(job.user)}
-    return sorted(jobs.values(), key=lambda job: -job.created_ms)
+@dataclass(frozen=True)
+class Wanted:
+    """A job must pass every part that is set."""
+
+    fleet: str | None = None
+    mine: bool = False
+    user: str | None = None
+    states: frozenset[str] = frozenset()
+    tags: Sequence[str] = ()
+    since_ms: int | None = None  # it was unfinished then, or came later
+    limit: int | None = None  # of ended jobs
+
+    def admits(self, job: Job) -> bool:
+        return (
+            (not self.states or has_state(job, self.states))
+            and has_tags(job, self.tags)
+            and (self.user is None or is_of_user(job, self.user))
+        )
 
 
-def show_jobs(cluster: Cluster, jobs: list[Job], as_json: bool) -> None:
+@dataclass(frozen=True)
+class Row:
+    job: Job
+    hourly_price: float | None  # of a node
+
+    @property
+    def cost(self) -> float | None:
+        """None if it has run at an unknown price."""
+        if not (node_hours := self.job.node_hours()):
+            return 0.0
+        return None if self.hourly_price is None else node_hours * self.hourly_price
+
+
+def show_jobs(aws: Aws, cluster: Cluster, wanted: Wanted, as_json: bool) -> None:
+    jobs, is_cut = list_jobs(aws, cluster, wanted)
+    rows = list(map(Row, with_nodes(aws, jobs), prices_of(aws, cluster, jobs)))
     terminal = Terminal()
     if as_json:
-        terminal.json([job_facts(cluster, job) for job in jobs])
-    elif not jobs:
+        terminal.json(
+            [
+                job_facts(cluster, r.job) | cost_facts(r.job.node_hours(), r.hourly_price)
+                for r in rows
+            ]
+        )
+    elif not rows:
         terminal.error(f"No such jobs in cluster {cluster.name}. `batchgang submit` starts one.")
     else:
-        headings = ("ID", "Name", "Status", "Fleet", "Nodes", "Submitted", "Ran", "User")
+        headings = ("ID", "Name", "Status", "Fleet", "Nodes", "Submitted", "Ran", "Cost", "User")
         table = Table(*headings, box=None, pad_edge=False)
-        for job in jobs:
-            table.add_row(*map(harmless, _row(cluster, job)))
-        console = Console(markup=False, highlight=False, emoji=False, width=_NEVER_WRAPS)
-        console.print(table)
+        for row in rows:
+            table.add_row(*map(harmless, _cells(aws, cluster, row)))
+        Console(markup=False, highlight=False, emoji=False, width=_NEVER_WRAPS).print(table)
+        terminal.error(describe_total(rows))
+        if is_cut:
+            terminal.error("Older jobs are not listed or counted: raise --limit, or give --since.")
+    if wanted.since_ms is not None and now_ms() - wanted.since_ms > BATCH_REMEMBERS_MS + _SLACK_MS:
+        terminal.error("Batch forgets a job 7 days after its end, so older ones may be missing.")
 
 
-def _row(cluster: Cluster, job: Job) -> list[str]:
-    fleet, now = fleet_of(cluster, job), now_ms()
+def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Job], bool]:
+    """Newest first, with every unfinished job, as those cost money. Also whether there are more."""
+    queues = [cluster.fleet(wanted.fleet).queue] if wanted.fleet else cluster.queues
+    is_theirs = caller(aws).may_own if wanted.mine else lambda _: True
+
+    def admitted(jobs: Iterable[Job]) -> Iterable[Job]:
+        return (job for job in jobs if is_theirs(job.user) and wanted.admits(job))
+
+    # In this order, so that a job that ends in between is in one list or the other.
+    active = list(jobs_of(aws, unfinished(aws, queues)))
+    known, since_ms = {job.id for job in active}, wanted.since_ms or 0
+    others = (
+        each
+        for each in newest_first(aws, queues)
+        if each["jobId"] not in known and (each.get("stoppedAt") or now_ms()) >= since_ms
+    )
+    recent = iter(admitted(jobs_of(aws, others)))
+    jobs = {job.id: job for job in (*admitted(active), *islice(recent, wanted.limit))}
+    return sorted(jobs.values(), key=lambda job: -job.created_ms), next(recent, None) is not None
+
+
+def describe_total(rows: Sequence[Row]) -> str:
+    node_hours = sum(row.job.node_hours() for row in rows)
+    priced = [row.cost for row in rows if row.cost is not None]
+    text = f"Total: {count(len(rows), 'job')}, {node_hours:,.2f} node-hours"
+    if priced:
+        text += f", {dollars(sum(priced))} on demand"
+    if unpriced := len(rows) - len(priced):
+        text += f"; no price is known for {count(unpriced, 'job')}"
+    return f"{text}. Instances also bill while they start and idle."
+
+
+def _cells(aws: Aws, cluster: Cluster, row: Row) -> list[str]:
+    job, now = row.job, now_ms()
+    fleet = fleet_of(cluster, job)
     is_timed = job.started_ms and (job.stopped_ms if job.has_ended else job.status == "RUNNING")
     ran_ms = (job.stopped_ms if job.has_ended else now) or now
     return [
         job.short_id,
         job.name,
-        _status(job),
+        _status(aws, job),
         fleet.name if fleet else job.queue,
         str(job.nodes),
         f"{duration((now - job.created_ms) / 1000)} ago",
         duration((ran_ms - (job.started_ms or 0)) / 1000) if is_timed else "-",
+        "unknown" if row.cost is None else dollars(row.cost) if row.cost else "-",
         (job.user or "-").rpartition("/")[2],
     ]
 
 
-def _status(job: Job) -> str:
-    if job.cancelled and job.status != "SUCCEEDED":
+def _status(aws: Aws, job: Job) -> str:
+    state = state_of(job)
+    if state in ("cancelled", "timed-out"):
+        return state.upper().replace("-", " ")
+    if state == "stopped":
+        with suppress(ClientError):  # only its report says why
+            return _WHY_STOPPED.get(ending(aws, job).verdict.cause, "STOPPED")
+        return "STOPPED"
+    if job.cancelled and not job.has_ended:
         return f"{job.status} (cancelled)"
-    if job.status == "FAILED":
+    if state == "failed":
         return f"FAILED (exit {attempt_verdict(job, job.attempt, None).exit_code})"
     if job.status == "RUNNABLE" and blockage_in(job.reason):
         return "RUNNABLE (blocked)"
+    if job.status == "PENDING" and job.depends_on:
+        return f"PENDING (after {job.depends_on[0][:8]}{', ...' * (len(job.depends_on) > 1)})"
     return job.status if job.attempt == 1 else f"{job.status} (attempt {job.attempt})"

@@ -10,10 +10,12 @@ from batchgang.watch.terminal import Terminal
 from batchgang.watch.views.facts import iso_time
 
 
-def show_log(aws: Aws, job: Job, selection: Selection, style: Style) -> None:
+def show_log(
+    aws: Aws, job: Job, selection: Selection, style: Style, timestamps: bool = False
+) -> None:
     selection.check(job)
     terminal = Terminal()
-    printer, attempt = LogPrinter(terminal, style, job), 0
+    printer, attempt = LogPrinter(terminal, style, job, timestamps), 0
     try:
         for event in job_events(aws, job, selection, False, Patience(BRIEF_S), terminal.warn):
             if isinstance(event, LogLine):
@@ -30,6 +32,8 @@ def show_log(aws: Aws, job: Job, selection: Selection, style: Style) -> None:
             "Batch has forgotten this job, and no node left the name of its log. If any started, "
             f"look in CloudWatch's log group {job.log_group}, after {iso_time(job.created_ms)}"
         )
+    elif not printer.lines and selection.since_ms:
+        terminal.say(f"no lines since {iso_time(selection.since_ms)}: the job is {job.status}")
     elif not printer.lines:
         of_rank = "" if selection.rank is None else f" of rank {selection.rank}"
         terminal.say(

@@ -9,7 +9,9 @@ from batchgang.aws.cluster import Cluster
 from batchgang.aws.session import Aws
 from batchgang.watch.api import Ending, ending
 from batchgang.watch.explain.live import live_lines
+from batchgang.watch.explain.request import Request, describe_request, request_of
 from batchgang.watch.explain.startup import describe_startup, startup_seconds
+from batchgang.watch.explain.states import state_of
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import usage
 from batchgang.watch.jobs.checkpoints import checkpoint_folder, own_folder
@@ -17,13 +19,15 @@ from batchgang.watch.jobs.find import fleet_of
 from batchgang.watch.jobs.lineups import stored_lineup
 from batchgang.watch.jobs.live import Reading, read_live
 from batchgang.watch.jobs.record import Job, NodeRun, now_ms
+from batchgang.watch.jobs.stored import stored_job_file, stored_submission
 from batchgang.watch.jobs.surroundings import look_around, price_of
 from batchgang.watch.terminal import Terminal
-from batchgang.watch.views.facts import iso_time, job_facts
+from batchgang.watch.views.facts import cost_facts, iso_time, job_facts
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.lineup import Lineup
 from batchgang_runtime.model.phrases import duration, numbered
 from batchgang_runtime.model.variables import CHECKPOINT_DIR
+from batchgang_runtime.model.verdict import Outcome
 
 _MOST_RECOVERIES = 5
 
@@ -38,6 +42,7 @@ class Status:
     checkpoint_folder: str | None = None  # None without /shared, or if it cannot be told
     lineup: Lineup | None = None  # of a running job that can outlive a node
     live: Reading | None = None
+    request: Request | None = None
 
     def startup(self, attempt: int) -> dict[str, float]:
         report = next((end.reported for end in self.endings if end.attempt == attempt), None)
@@ -64,7 +69,17 @@ def read_status(aws: Aws, cluster: Cluster, job: Job) -> Status:
         _checkpoint_folder(aws, cluster, job),
         _lineup(aws, job),
         _live(aws, job),
+        _request(aws, job),
     )
+
+
+def _request(aws: Aws, job: Job) -> Request | None:
+    if job.place is None:
+        return None
+    try:
+        return request_of(stored_job_file(aws, job), stored_submission(aws, job))
+    except (ClientError, ValueError):  # the status can do without it
+        return None
 
 
 def _lineup(aws: Aws, job: Job) -> Lineup | None:
@@ -92,11 +107,13 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
     where = f"fleet {fleet.name} ({fleet.instance_type})" if fleet else f"queue {job.queue}"
     by = f" by {job.user}" if job.user else ""
     source = ", as its files say: Batch has forgotten it" if job.is_forgotten else ""
-    yield f"{job.name} ({job.id}) is {job.status}{source}"
+    yield f"{job.name} ({job.id}) {_is_or_was(status)}{source}"
     yield f"{job.size.describe()} of {where}, submitted {_since(job.created_ms)} ago{by}"
     if status.node_hours:
         so_far = "" if job.has_ended else "so far "
         yield so_far + usage(status.node_hours, status.hourly_price)
+    if status.request:
+        yield from describe_request(status.request)
     if job.place:
         yield f"files: {job.place.url}"
     if folder := status.checkpoint_folder:
@@ -121,6 +138,15 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
         yield from live_lines(status.live) if status.live else ()
 
 
+def _is_or_was(status: Status) -> str:
+    job, state = status.job, state_of(status.job)
+    if job.has_ended and state in ("stopped", "failed"):  # of a forgotten job, only this tells
+        is_stopped = status.endings[-1].verdict.outcome is Outcome.STOPPED
+        state = "stopped" if is_stopped else "failed"
+    words = {"cancelled": "was cancelled", "timed-out": "timed out", "stopped": "was stopped"}
+    return words.get(state, f"is {job.status}")
+
+
 def _describe(lineup: Lineup) -> Iterator[str]:
     first = lineup.gang[0]
     yield f"Training: {numbered('node', lineup.gang)}, with rank 0 on node {first}."
@@ -135,7 +161,7 @@ def _since(time_ms: int) -> str:
 
 
 def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
-    job, price = status.job, status.hourly_price
+    job = status.job
     verdict = status.endings[-1].verdict if job.has_ended else None
     return {
         **job_facts(cluster, job),
@@ -145,8 +171,8 @@ def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
         "forgotten": job.is_forgotten,
         "checkpoint_folder": status.checkpoint_folder,
         "checkpoints": own_folder(job),
-        "node_hours": round(status.node_hours, 6),
-        "cost_usd": None if price is None else round(status.node_hours * price, 6),
+        **cost_facts(status.node_hours, status.hourly_price),
+        "request": asdict(status.request) if status.request else None,
         "startup": status.startup(job.attempt),
         "lost_nodes": _lost(job.lost_runs(job.attempt)),
         "spares": job.size.spares,

@@ -1,0 +1,110 @@
+"""`submit --like`: an earlier job's settings and code, from its folder in S3."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from botocore.exceptions import ClientError
+
+from batchgang.aws.cluster import Cluster
+from batchgang.aws.errors import error_code
+from batchgang.aws.identity import caller
+from batchgang.aws.session import Aws
+from batchgang.notices import Notices
+from batchgang.submit.settings import Settings, merged
+from batchgang.submit.upload import TRANSFER
+from batchgang.watch.explain.request import describe_commit, is_secret
+from batchgang.watch.jobs.find import find_job
+from batchgang.watch.jobs.record import Job
+from batchgang.watch.jobs.stored import stored_job_file, stored_submission
+from batchgang.watch.jobs.submission import Submission
+from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.job_file import JobFile
+from batchgang_runtime.protocol.files import TransferError
+from batchgang_runtime.system.unpack import unpack
+
+_NEW_CODE = "Add --new-code to send the working folder instead."
+
+
+@dataclass(frozen=True)
+class StoredCode:
+    folder: Path  # where it has been unpacked, so that it is checked as any upload is
+    links: Mapping[str, str]
+    origin: Submission
+
+
+def like(
+    aws: Aws, cluster: Cluster, changes: Settings, notices: Notices, cleanup: ExitStack
+) -> tuple[Settings, StoredCode | None]:
+    """Returns that job's settings with the changes, and its code unless they ask for other."""
+    job = find_job(aws, cluster, changes["like"])
+    submission, file = _recall(aws, job)
+    env = {name: file.env[name] for name in submission.variables if name in file.env}
+    earlier = {**submission.options, "command": file.command, "env": env, "secret": file.secrets}
+    settings = merged(earlier, changes)
+    _refuse_anothers_secrets(aws, job, settings["env"], changes.get("env", {}))
+
+    code, uses = None, "no upload"
+    if settings.get("new_code"):
+        uses = "the code in this folder"
+    elif file.code_key and not settings.get("no_upload"):
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="batchgang-")))
+        _fetch_code(aws, job, file.code_key, folder)
+        code = StoredCode(folder, file.links, submission)
+        uses = f"the code that it had ({submission.folder}{describe_commit(submission.git)})"
+    notices.say(f"like job {job.short_id} ({job.name}), with {uses}")
+    for key in ("resume", "from"):
+        if key in settings and key not in changes:
+            notices.say(f"that job had --{key} {settings[key][:8]}, so this one has it too")
+    fleet = cluster.fleets.get(settings.get("fleet", ""))
+    is_same_fleet = settings.get("fleet") == submission.options.get("fleet")
+    if fleet and is_same_fleet and not settings.get("image") and fleet.image != submission.image:
+        notices.warn(
+            f"the fleet's image has changed since. That job had --image {submission.image}"
+        )
+    return settings, code
+
+
+def _recall(aws: Aws, job: Job) -> tuple[Submission, JobFile]:
+    advice = f"`batchgang status {job.short_id}` shows what is known of it."
+    try:
+        file = stored_job_file(aws, job)
+    except ValueError as why:
+        raise ConfigError(
+            f"cannot read the job.json of job {job.short_id}: {why}", advice
+        ) from None
+    if not (submission := stored_submission(aws, job)):
+        raise ConfigError(
+            f"job {job.short_id} has no record of its options, as it was not submitted with "
+            "`submit` or by this version of batchgang",
+            advice,
+        )
+    return submission, file
+
+
+def _refuse_anothers_secrets(
+    aws: Aws, job: Job, env: Mapping[str, str], given: Mapping[str, str]
+) -> None:
+    names = [name for name, value in env.items() if name not in given and is_secret(name, value)]
+    if names and job.user != caller(aws).name:
+        raise ConfigError(
+            f"job {job.short_id} is not yours, and its {names[0]} looks like a secret",
+            f"Give your own, with --env {names[0]} or --secret {names[0]}=ID.",
+        )
+
+
+def _fetch_code(aws: Aws, job: Job, key: str, folder: Path) -> None:
+    assert job.place
+    try:
+        with tempfile.TemporaryFile(prefix="batchgang-") as archive:
+            aws.s3.download_fileobj(job.place.bucket, key, archive, Config=TRANSFER)
+            archive.seek(0)
+            unpack(archive, folder)
+    except ClientError as error:
+        if error_code(error) not in ("404", "NoSuchKey", "InvalidObjectState"):
+            raise
+        raise ConfigError(f"the code of job {job.short_id} is no longer in S3", _NEW_CODE) from None
+    except TransferError as error:
+        raise ConfigError(f"job {job.short_id}: {error}", _NEW_CODE) from None
