@@ -69,6 +69,10 @@ def image(monkeypatch, tmp_path):
         server.shutdown()
 
 
+def bring_the_index_back(_):
+    Index.is_down = False
+
+
 def uv(environ, *words):
     subprocess.run([BIN / "uv", "--quiet", *words], env=environ, check=True)
 
@@ -169,9 +173,28 @@ def test_an_index_that_is_down_is_tried_again(image, monkeypatch):
     assert refusal(image, "needs.txt", say=said.append).may_pass
     assert len(said) == 2 and "a server could not be reached; trying again" in said[0]
 
-    def recover(_):
-        Index.is_down = False
-
-    assert versions(install(image, "needs.txt", say=recover, into="again"), "tiny") == ["2"]
+    environ = install(image, "needs.txt", say=bring_the_index_back, into="again")
+    assert versions(environ, "tiny") == ["2"]
     Path("needs.txt").write_text("no-such-package")
     assert not refusal(image, "needs.txt", into="last").may_pass
+
+
+@pytest.fixture
+def with_pip(image, monkeypatch):
+    """The variables of an image that has pip too, while the index is down."""
+    monkeypatch.setattr(installing, "RETRY_PAUSES_S", (0, 0))
+    monkeypatch.setattr(Index, "is_down", True)
+    subprocess.run(["image/bin/python", "-m", "ensurepip"], env=image, check=True)
+    settings = {"PIP_CONFIG_FILE": os.devnull, "PIP_RETRIES": "0"}
+    return {**image, **settings, "PIP_INDEX_URL": image["UV_DEFAULT_INDEX"]}
+
+
+def test_a_retry_after_uv_and_pip_have_both_failed_keeps_the_images_torch(with_pip):
+    Path("needs.txt").write_text("tiny")
+    environ = install(with_pip, "needs.txt", say=bring_the_index_back)
+    assert versions(environ, "tiny", "torch", "old") == ["2", "2+cpu", "1"]
+
+
+def test_a_missing_package_is_not_blamed_on_an_outage_that_has_passed(with_pip):
+    Path("needs.txt").write_text("no-such-package")
+    assert not refusal(with_pip, "needs.txt", say=bring_the_index_back).may_pass

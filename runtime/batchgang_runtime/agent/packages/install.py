@@ -58,6 +58,8 @@ async def install_packages(
 
 
 class _Installation:
+    """Owns the overlay: an environment that sees the image's packages, and takes the job's."""
+
     def __init__(
         self,
         children: Children,
@@ -72,6 +74,7 @@ class _Installation:
         self._constraints, self._pip_log = self._overlay / "held.txt", self._overlay / "pip.log"
         self._held: dict[str, str] = {}
         self._pip_config, self._has_pip = "", False
+        self._has_stubs = True  # without them, uv cannot see the image's packages
         places = [environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
         self._uv = shutil.which("uv", path=os.pathsep.join(places))
 
@@ -83,12 +86,15 @@ class _Installation:
         self._constraints.write_text("\n".join(uv_arguments.constraints_for(self._held)))
 
     async def install(self) -> None:
-        """pip reads some files that uv does not, and passes over an index that is down."""
+        """Tries uv and then pip, which reads more kinds of file and skips an index that is down.
+
+        It may be called again after a failure. Once pip has taken over, uv is not tried again.
+        """
         packages = self._packages
         if not self._uv and packages.needs_uv:
             await self._with_pip("uv")
             self._uv = str(self._overlay / "bin/uv")
-        if self._uv:
+        if self._uv and self._has_stubs:
             try:
                 await self._with_uv(self._uv)
                 return
@@ -174,6 +180,8 @@ class _Installation:
             str(self._pip_log),
         ]
         held = "--constraint", str(self._constraints)
+        # pip appends to its log, and an earlier try's outage must not explain this one's failure.
+        await run_with_timeout(partial(self._pip_log.unlink, missing_ok=True))
         await self._run(self._python, "-m", "pip", "install", *quiet, *held, *arguments)
 
     async def _remove_stubs(self) -> None:
@@ -182,6 +190,7 @@ class _Installation:
                 if installer.read_text() == _STUB:
                     shutil.rmtree(installer.parent)
 
+        self._has_stubs = False
         await run_with_timeout(remove)
 
     async def _run(self, *argv: str) -> str:
