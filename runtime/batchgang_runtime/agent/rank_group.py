@@ -8,7 +8,7 @@ from batchgang_runtime.agent.launcher_scan import scan_for_launchers
 from batchgang_runtime.agent.leftovers import find_leftovers
 from batchgang_runtime.agent.probes import OFF_SWITCH
 from batchgang_runtime.agent.rank import Rank
-from batchgang_runtime.agent.rank_command import rank_command
+from batchgang_runtime.agent.rank_command import rank_commands
 from batchgang_runtime.agent.rank_environment import (
     ERROR_FILE,
     Placement,
@@ -92,7 +92,7 @@ def _start_ranks(job: NodeJob, placement: Placement, program: Program, send: Sen
     if not placement.order.restart_count and (notice := overwrite_notice(environ)):
         say(notice)
     try:
-        commands = [rank_command(job, placement, each, say) for each in range(layout.procs)]
+        commands = rank_commands(job, placement, say)
     except ConfigError as error:
         send(Refusal(str(error), error.advice))
         return []
@@ -104,14 +104,17 @@ def _start_ranks(job: NodeJob, placement: Placement, program: Program, send: Sen
     ranks = []
     for local_rank, number in enumerate(layout.ranks(job.hello.node)):
         rank = Rank(local_rank, number, job.hello.per_node, program.console, send)
-        argv, adapted = commands[local_rank]
-        given = {**rank_environment(environ, placement, local_rank, job.scratch), **adapted}
+        command = commands[local_rank]
+        given = {
+            **rank_environment(environ, placement, local_rank, job.scratch),
+            **command.variables,
+        }
         variables = {name: value for name, value in given.items() if value is not None}
         try:
             if environ.get(OFF_SWITCH, "0") in ("", "0"):
                 variables = rank.probes.open(variables, job.scratch, job.hello.per_node)
         except OSError as error:
             program.console.warn(f"rank {number} runs without its probe for hangs: {error}")
-        rank.start(program.children, argv, variables)
+        rank.start(program.children, command.argv, variables)
         ranks.append(rank)
     return ranks

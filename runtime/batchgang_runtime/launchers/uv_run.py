@@ -14,7 +14,7 @@ from pathlib import PurePosixPath
 from batchgang_runtime.launchers.command_words import after_wrappers, uv_run_at, uv_takes_a_value
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.line import Flag
-from batchgang_runtime.launchers.scripts import behind_srun, read_script
+from batchgang_runtime.launchers.scripts import Script, behind_srun, read_script
 
 PYPROJECT, LOCK = "pyproject.toml", "uv.lock"
 _LONG_NAMES = {
@@ -72,7 +72,7 @@ def plan_packages(
             packages = _with_uv_run(packages, flags, own, surroundings)
             command = [*command[:at], *without_uv_run(command[at:])]
     else:
-        for flags, own in _uv_runs_in_script(command, surroundings):
+        for flags, own in _uv_runs_in(read_script(command, surroundings)):
             if own and not _has_an_environment(flags, surroundings):
                 packages = _with_uv_run(packages, flags, own, surroundings)
                 packages = replace(packages, for_later_uv_runs=True)
@@ -95,19 +95,18 @@ def without_uv_run(command: Sequence[str]) -> list[str]:
 
 def uses_uv_itself(command: Sequence[str], surroundings: Surroundings) -> bool:
     """Whether a script makes its own environment."""
-    words = (
-        each.words[after_wrappers(each.words, through_uv=False) :]
-        for each in read_script(command, surroundings).commands
-    )
-    return any(each[:1] == ("uv",) and each[1:2] in (("sync",), ("venv",)) for each in words)
+    return _makes_an_environment(read_script(command, surroundings))
 
 
-def _uv_runs_in_script(
-    command: Sequence[str], surroundings: Surroundings
-) -> Iterator[tuple[list[Flag], Sequence[str]]]:
-    if uses_uv_itself(command, surroundings):
+def _makes_an_environment(script: Script) -> bool:
+    words = (each.words[after_wrappers(each.words, through_uv=False) :] for each in script.commands)
+    return any(each[:2] in (("uv", "sync"), ("uv", "venv")) for each in words)
+
+
+def _uv_runs_in(script: Script) -> Iterator[tuple[list[Flag], Sequence[str]]]:
+    if _makes_an_environment(script):
         return
-    for each in read_script(command, surroundings).commands:
+    for each in script.commands:
         words = behind_srun(each.words)
         if uv_run_at(words, at := after_wrappers(words, through_uv=False)):
             flags, own = _split(words[at:])
