@@ -2,13 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from batchgang_runtime.launchers.command_words import after_wrappers, find_program
 from batchgang_runtime.launchers.front_ends import front_end_in
-from batchgang_runtime.launchers.launcher import MOST_FILE_BYTES, Surroundings
+from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.recognise import names_a_launcher, recognise
 from batchgang_runtime.launchers.shell_text import ShellCommand, commands_in
 from batchgang_runtime.launchers.slurm_flags import SBATCH, SRUN, split_flags
@@ -24,6 +24,8 @@ _SET_BY_US = (
     *("MASTER_ADDR", "MASTER_PORT", "SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_GPUS_ON_NODE"),
 )
 _DEEPEST, _MOST_FILES = 3, 16
+
+_Reader = Callable[[str], str | None]  # gives the text of a file, or None
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,16 @@ def behind_srun(words: Sequence[str]) -> Sequence[str]:
     return words if at is None else split_flags(words[at + 1 :])[1]
 
 
-def source_of(words: Sequence[str], surroundings: Surroundings) -> Source | None:
+def _source_of(words: Sequence[str], read: _Reader) -> Source | None:
     """The shell text that the command runs, if it is to be had."""
     words = words[after_wrappers(words) :]
     program = posixpath.basename(words[0]) if words else ""
     if program == "eval":
         return Source("", " ".join(words[1:]))
     if program == SBATCH:
-        return _read(split_flags(words[1:])[1], surroundings)
+        return _read(split_flags(words[1:])[1], read)
     if program in ("source", "."):
-        return _read(words[1:], surroundings)
+        return _read(words[1:], read)
     if _SHELL.fullmatch(program):
         at, runs_text = 1, False
         while at < len(words) and words[at].startswith(("-", "+")):
@@ -86,9 +88,9 @@ def source_of(words: Sequence[str], surroundings: Surroundings) -> Source | None
             at += 2 if _TAKES_A_VALUE.fullmatch(words[at]) else 1
         if runs_text and at < len(words):
             return Source("", words[at], words[at + 2 :])
-        return _read(words[at:], surroundings)
+        return _read(words[at:], read)
     is_a_file = words and ("/" in words[0] or program.endswith(_SUFFIXES))
-    source = _read(words, surroundings) if is_a_file else None
+    source = _read(words, read) if is_a_file else None
     if source and (program.endswith(_SUFFIXES) or _SHEBANG.match(source.text)):
         return replace(source, needs_a_shell=True)
     return None
@@ -104,8 +106,8 @@ def _unfold(
     yield command
     if depth >= _DEEPEST or len(sources) >= _MOST_FILES:
         return
-    here = _InFolder(surroundings.environ, surroundings.folder, surroundings, command.folder)
-    if source := source_of(behind_srun(command.words), here):
+    read = partial(_read_from, command.folder, surroundings)
+    if source := _source_of(behind_srun(command.words), read):
         sources.append(source)
         arguments = {str(n): each for n, each in enumerate(source.arguments, start=1)}
         folder = command.folder
@@ -125,16 +127,10 @@ def _unfold(
             yield from _unfold(inner, surroundings, known, sources, depth + 1)
 
 
-@dataclass(frozen=True)
-class _InFolder(Surroundings):
+def _read_from(folder: str, surroundings: Surroundings, name: str) -> str | None:
     """A `cd` may not have run, or only in a subshell, so the top folder is tried too."""
-
-    top: Surroundings = field(default_factory=lambda: Surroundings({}))
-    below: str = ""
-
-    def read(self, name: str, most_bytes: int = MOST_FILE_BYTES) -> str | None:
-        there = posixpath.normpath(posixpath.join(self.below, name))
-        return self.top.read(there, most_bytes) or self.top.read(name, most_bytes)
+    there = posixpath.normpath(posixpath.join(folder, name))
+    return surroundings.read(there) or surroundings.read(name)
 
 
 def _after_cd(folder: str, target: str, script: str) -> str:
@@ -143,11 +139,11 @@ def _after_cd(folder: str, target: str, script: str) -> str:
     return folder if "$" in target else posixpath.normpath(posixpath.join(folder, target))
 
 
-def _read(words: Sequence[str], surroundings: Surroundings) -> Source | None:
+def _read(words: Sequence[str], read: _Reader) -> Source | None:
     if not words:
         return None
     name = _OWN_FOLDER.sub("", words[0])
-    text = surroundings.read(name)
+    text = read(name)
     return None if text is None else Source(name, text, words[1:])
 
 
