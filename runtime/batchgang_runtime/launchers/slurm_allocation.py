@@ -124,26 +124,43 @@ def job_variables(
 ) -> dict[str, str]:
     """`start_id` is the same on every node, and new at each restart."""
     tasks = allocation.tasks
-    facts: dict[tuple[str, ...], object] = {
-        ("JOB_ID", "JOBID"): 10_000_000 + zlib.crc32(start_id.encode()) % 90_000_000,
-        ("JOB_NAME",): allocation.name or "batchgang",
-        ("JOB_NUM_NODES", "NNODES"): nodes,
-        ("NTASKS", "NPROCS"): nodes * tasks,
-        ("NTASKS_PER_NODE",): tasks,
-        ("TASKS_PER_NODE",): f"{tasks}(x{nodes})" if nodes > 1 else tasks,
-        ("NODEID",): node_rank,
-        ("PROCID",): node_rank * tasks + local_rank,
-        ("LOCALID",): local_rank,
-        ("CPUS_ON_NODE",): cpus,
-        ("JOB_CPUS_PER_NODE",): f"{cpus}(x{nodes})" if nodes > 1 else cpus,
-        ("CPUS_PER_TASK",): min(allocation.cpus_per_task or cpus, max(cpus // tasks, 1)),
-        ("CLUSTER_NAME",): "batchgang",
+    job_id = 10_000_000 + zlib.crc32(start_id.encode()) % 90_000_000
+    facts: dict[str, object] = {
+        **task_facts(nodes, node_rank, tasks, local_rank),
+        "JOB_ID": job_id,
+        "JOBID": job_id,
+        "JOB_NAME": allocation.name or "batchgang",
+        "JOB_NUM_NODES": nodes,
+        "CPUS_ON_NODE": cpus,
+        "JOB_CPUS_PER_NODE": _on_each_node(cpus, nodes),
+        "CPUS_PER_TASK": min(allocation.cpus_per_task or cpus, max(cpus // tasks, 1)),
+        "CLUSTER_NAME": "batchgang",
     }
-    if allocation.gpus:
-        facts["GPUS_ON_NODE", "GPUS_PER_NODE"] = allocation.gpus
-        facts[("GPUS",)] = allocation.gpus * nodes
-    variables = {f"SLURM_{name}": str(value) for names, value in facts.items() for name in names}
-    return variables | exported(allocation.exports) | allocation.to_variable()
+    if gpus := allocation.gpus:
+        facts |= {"GPUS_ON_NODE": gpus, "GPUS_PER_NODE": gpus, "GPUS": gpus * nodes}
+    return as_slurm_variables(facts) | exported(allocation.exports) | allocation.to_variable()
+
+
+def task_facts(nodes: int, node_rank: int, tasks: int, local: int) -> dict[str, object]:
+    """What a job and a step both tell a task of its place. Each node has that many `tasks`."""
+    return {
+        "NNODES": nodes,
+        "NTASKS": nodes * tasks,
+        "NPROCS": nodes * tasks,
+        "NTASKS_PER_NODE": tasks,
+        "TASKS_PER_NODE": _on_each_node(tasks, nodes),
+        "NODEID": node_rank,
+        "PROCID": node_rank * tasks + local,
+        "LOCALID": local,
+    }
+
+
+def as_slurm_variables(facts: Mapping[str, object]) -> dict[str, str]:
+    return {f"SLURM_{name}": str(value) for name, value in facts.items()}
+
+
+def _on_each_node(number: int, nodes: int) -> str:
+    return f"{number}(x{nodes})" if nodes > 1 else str(number)
 
 
 def exported(text: str) -> dict[str, str]:

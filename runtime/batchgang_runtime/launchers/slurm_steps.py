@@ -8,8 +8,10 @@ from batchgang_runtime.launchers.command_words import after_wrappers
 from batchgang_runtime.launchers.shell_text import ShellCommand
 from batchgang_runtime.launchers.slurm_allocation import (
     Allocation,
+    as_slurm_variables,
     exported,
     is_unbound,
+    task_facts,
     tasks_asked_for,
 )
 from batchgang_runtime.launchers.slurm_flags import SRUN, sort_out, split_flags
@@ -106,17 +108,13 @@ def refuse_unfit_step(command: ShellCommand, allocation: Allocation, shape: Shap
 
 def task_variables(step: Step, node_rank: int, nodes: int, local: int) -> dict[str, str]:
     """Slurm's own, for the task numbered `local` on its node."""
-    tasks, first = step.tasks, node_rank * step.tasks
-    facts: dict[tuple[str, ...], object] = {
-        ("PROCID",): first + local,
-        ("LOCALID",): local,
-        ("NODEID",): node_rank,
-        ("NNODES", "STEP_NUM_NODES"): nodes,
-        ("NTASKS", "NPROCS", "STEP_NUM_TASKS"): nodes * tasks,
-        ("NTASKS_PER_NODE",): tasks,
-        ("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"): f"{tasks}(x{nodes})" if nodes > 1 else tasks,
-        ("GTIDS",): ",".join(map(str, range(first, first + tasks))),
-        ("STEP_ID", "STEPID"): 0,
+    facts, first = task_facts(nodes, node_rank, step.tasks, local), node_rank * step.tasks
+    facts |= {
+        "STEP_NUM_NODES": nodes,
+        "STEP_NUM_TASKS": facts["NTASKS"],
+        "STEP_TASKS_PER_NODE": facts["TASKS_PER_NODE"],
+        "GTIDS": ",".join(map(str, range(first, first + step.tasks))),
+        "STEP_ID": 0,
+        "STEPID": 0,
     }
-    variables = {f"SLURM_{name}": str(value) for names, value in facts.items() for name in names}
-    return {**variables, **step.variables}
+    return {**as_slurm_variables(facts), **step.variables}
