@@ -14,7 +14,7 @@ def main() -> None:
     from batchgang_runtime.protocol import wire
     from batchgang_runtime.workers.check.nvml import (
         health_since,
-        read_health,
+        inspect_gpus,
         watch_use,
         watch_xids,
     )
@@ -22,11 +22,11 @@ def main() -> None:
     def tell(message: wire.Message) -> None:
         os.write(sys.stdout.fileno(), b"\n" + wire.to_json(message) + b"\n")
 
-    before = read_health(os.environ)
+    before = inspect_gpus(os.environ)
     for watch in (watch_xids, watch_use):
         threading.Thread(target=watch, args=(os.environ, tell), daemon=True).start()
     if sys.stdin.readline():
-        tell(health_since(before, read_health(os.environ)))
+        tell(health_since(before, inspect_gpus(os.environ)))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from batchgang_runtime.model.variables import VISIBLE_DEVICES
@@ -21,29 +22,38 @@ _LACKING = (2, 3, 4, 13)  # invalid argument, not supported, no permission, no s
 _BROKEN = {15: "is lost: it has fallen off the bus", 16: "needs a reset"}
 _TIMED_OUT = 10
 _EVENT_WAIT_MS = 5000
-_LINKS_UP = "NVLinks up"
+
+
+@dataclass(frozen=True)
+class Inspection:
+    health: GpuHealth
+    missing_links: tuple[str, ...] = ()  # those of its doubts that are about NVLinks
 
 
 def read_health(environ: Mapping[str, str]) -> GpuHealth:
+    return inspect_gpus(environ).health
+
+
+def inspect_gpus(environ: Mapping[str, str]) -> Inspection:
     try:
         nvml: Any = importlib.import_module("pynvml")
     except ImportError:
-        return GpuHealth()
+        return Inspection(GpuHealth())
     try:
         nvml.nvmlInit()
         return _Reading(nvml).of_gpus(environ.get(VISIBLE_DEVICES, ""))
     except Exception as error:
         if broken := _BROKEN.get(getattr(error, "value", 0)):
-            return GpuHealth((f"a GPU {broken}",), error=f"NVML said: {error}")
-        return GpuHealth(error=f"NVML said: {error}"[:300])
+            return Inspection(GpuHealth((f"a GPU {broken}",), error=f"NVML said: {error}"))
+        return Inspection(GpuHealth(error=f"NVML said: {error}"[:300]))
 
 
-def health_since(before: GpuHealth, now: GpuHealth) -> GpusRead:
+def health_since(before: Inspection, now: Inspection) -> GpusRead:
     """A link that was down from the start is a doubt, but one that went down is a fault."""
-    lost_links = [each for each in now.doubts if _LINKS_UP in each and each not in before.doubts]
-    new = [each for each in now.faults if each not in before.faults] + lost_links
-    old = [each for each in now.faults if each in before.faults]
-    error = now.error or ("" if now.driver else "nvidia-ml-py is not installed")
+    lost_links = [each for each in now.missing_links if each not in before.missing_links]
+    new = [each for each in now.health.faults if each not in before.health.faults] + lost_links
+    old = [each for each in now.health.faults if each in before.health.faults]
+    error = now.health.error or ("" if now.health.driver else "nvidia-ml-py is not installed")
     return GpusRead(tuple(new), tuple(old), error)
 
 
@@ -76,16 +86,13 @@ class _Reading:
         self._doubts: list[str] = []
         self._error = ""
 
-    def of_gpus(self, mask: str) -> GpuHealth:
+    def of_gpus(self, mask: str) -> Inspection:
         driver = str(self._nvml.nvmlSystemGetDriverVersion())
         links = {index: self._read(index, gpu) for index, gpu in self._gpus(mask)}
         most = max(links.values(), default=0)
-        self._doubts += [
-            f"GPU {i} has {n} of {most} {_LINKS_UP}" for i, n in links.items() if n < most
-        ]
-        return GpuHealth(
-            tuple(dict.fromkeys(self._faults)), tuple(self._doubts), driver, self._error
-        )
+        missing = [f"GPU {i} has {n} of {most} NVLinks up" for i, n in links.items() if n < most]
+        faults, doubts = tuple(dict.fromkeys(self._faults)), (*self._doubts, *missing)
+        return Inspection(GpuHealth(faults, doubts, driver, self._error), tuple(missing))
 
     def xids(self, mask: str) -> Iterator[Xid]:
         nvml, events = self._nvml, self._nvml.nvmlEventSetCreate()
