@@ -7,7 +7,7 @@ from batchgang_runtime.protocol.check import LOGS_FOLDER, logs_name
 
 
 class CheckLogs:
-    """They wait in scratch until the job ends: some scripts refuse an output folder with files."""
+    """Keeps them in scratch until the end, as some scripts refuse an output folder with files."""
 
     def __init__(self, scratch: Path, node: int) -> None:
         self.root = scratch
@@ -16,7 +16,7 @@ class CheckLogs:
         self._not_passed: list[Path] = []
 
     def next_number(self) -> int:
-        """For the next check, whose process makes its folder."""
+        """Returns the number of a new check, which counts as not passed until `drop_latest`."""
         self._checks += 1
         self._not_passed.append(self.root / logs_name(self._checks))
         return self._checks

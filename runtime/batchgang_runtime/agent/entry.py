@@ -19,7 +19,7 @@ _SEND_S = 10.0
 
 
 class EntryOffer:
-    """From when it is made until `close`. A job can do without it."""
+    """Listens on a local socket until `close`. If it cannot, the job runs without it."""
 
     def __init__(self, job_id: str, node: int, variables: Callable[[], Mapping[str, str]]) -> None:
         self._variables = variables

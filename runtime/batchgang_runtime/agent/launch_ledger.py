@@ -1,4 +1,4 @@
-"""Whether a script that has exited 0 did what it is there for. No I/O."""
+"""Finds the failed or missing launches that a script's exit code of 0 would hide. No I/O."""
 
 import re
 from collections.abc import Iterable
@@ -10,13 +10,15 @@ _CANNOT_RUN = re.compile(r"not found|No such file or directory|Permission denied
 
 
 class LaunchLedger:
+    """Counts the launches of one command. `due` is how many its script is sure to make."""
+
     def __init__(self) -> None:
         self._ended = 0
         self._is_open = False
         self._last_failure: LaunchEnded | None = None
 
     def note(self, news: Launching | LaunchEnded) -> None:
-        if isinstance(news, Launching):  # one that is killed says no more
+        if isinstance(news, Launching):  # it counts as killed until it reports its own end
             self._is_open, self._last_failure = True, LaunchEnded(news.what, _KILLED)
             return
         if news.code or self._is_open:
@@ -24,7 +26,7 @@ class LaunchLedger:
         self._is_open, self._ended = False, self._ended + 1
 
     def hidden_failure(self, due: int | None, errors: Iterable[str]) -> tuple[int, str] | None:
-        """Its code, and what it was. `errors` are the last lines that the script printed."""
+        """Returns an exit code and its reason, or None. `errors` are the script's last lines."""
         if due is not None and (failure := self._last_failure):
             return failure.code, f"its last launch, of {failure.what}, had failed"
         if self._ended < (due or 0) and any(map(_CANNOT_RUN.search, errors)):

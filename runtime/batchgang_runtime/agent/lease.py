@@ -1,4 +1,4 @@
-"""A child's leave to run ranks, in a job that may go on without it.
+"""How long a child may keep its ranks running, in a job that may go on without that node.
 
 The main node starts no new ranks until a lost node's lease has run out. So a node that is cut off
 or frozen has no ranks left by then to disturb the new gang or write over its checkpoints.
@@ -34,7 +34,7 @@ class Lease:
             raise self._link.give_up()
 
     def close(self) -> None:
-        """Once no rank is left."""
+        """Call this only once no rank is left, as it also lifts the guard's deadline."""
         self._asking.cancel()
         if self._timer:
             self._timer.cancel()

@@ -21,6 +21,8 @@ from batchgang_runtime.system.program import Program
 
 
 class Machine:
+    """Owns what outlasts a generation: the files, the check's process and the shell's socket."""
+
     def __init__(self, job: NodeJob, program: Program) -> None:
         self.files = NodeFiles(job, program)
         self._retire_folder = job.environ.get(RETIRE_DIR, "")  # a job's --env cannot change it

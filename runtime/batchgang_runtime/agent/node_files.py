@@ -51,6 +51,8 @@ _COPY_LOGS_S = 5.0  # the job's own outputs wait for it
 
 
 class NodeFiles:
+    """Owns the folders, the data and the outputs of one node, in the agent's process."""
+
     def __init__(self, job: NodeJob, program: Program) -> None:
         self.job = job  # whole once `prepare` has succeeded
         self.check_logs = CheckLogs(job.scratch, job.hello.node)
@@ -161,7 +163,8 @@ class NodeFiles:
         packages, command = plan_packages(self.job.command, file, Surroundings(environ))
         self.job = replace(self.job, command=command)
         if packages:
-            from batchgang_runtime.agent.packages.install import install_packages  # for its memory
+            # Imported only here, so that other jobs' nodes use less memory.
+            from batchgang_runtime.agent.packages.install import install_packages
 
             say(f"installing {packages}")
             where = pythons_for(command, environ)[0], packages, overlay, environ

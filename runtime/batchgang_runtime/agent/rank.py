@@ -49,6 +49,8 @@ _NEVER_LAUNCHED = (
 
 
 class Rank:
+    """Owns one command's process, pipes and probes, in the agent. It sends one `Exited`."""
+
     def __init__(
         self,
         local_rank: int,
@@ -90,9 +92,8 @@ class Rank:
             not_found = error.errno == errno.ENOENT
             reason = _why_not_found(argv[0], environ) if not_found else error.strerror
             problem = f"cannot run {shorten(repr(argv[0]), 200)}: {reason}"
-            self._report(
-                127 if not_found else 126, ExitCause(Evidence(problem))
-            )  # as a shell would
+            code = 127 if not_found else 126  # as a shell would
+            self._report(code, ExitCause(Evidence(problem)))
             return
         self.running, self.pid = True, child.pid
         self._relays = [

@@ -1,4 +1,7 @@
-"""Asks this node's host to leave the fleet. A file can reach no other host, and needs no right."""
+"""Asks this node's host to leave the fleet.
+
+The request is a file, so the job needs no IAM permission, and cannot retire any other host.
+"""
 
 import asyncio
 from pathlib import Path

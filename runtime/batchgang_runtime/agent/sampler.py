@@ -114,7 +114,7 @@ def with_rates(sample: NodeSample, past: Past) -> NodeSample:
 
 
 def shares_of_late(past: Past, of: Callable[[Counters], Mapping[int, float]]) -> dict[int, float]:
-    """Over as long as a profile, since they are evidence about one."""
+    """Returns each counter's share of the time that the ranks' profiles cover."""
     (now, latest), shares = past[-1], dict[int, float]()
     for then, earlier in list(past)[:-1]:
         for key in of(earlier).keys() & of(latest).keys() - shares.keys():

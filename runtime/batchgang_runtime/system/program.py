@@ -25,7 +25,7 @@ from batchgang_runtime.system.s3 import S3Worker
 
 @dataclass(frozen=True)
 class Program:
-    """A supervising process's ways to the world outside it."""
+    """All of a supervising process's I/O, so that a test can replace it."""
 
     console: Console
     signals: Signals

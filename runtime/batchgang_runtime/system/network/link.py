@@ -33,10 +33,8 @@ class Link:
         self._heard_at = self._beat_at = now()
         self._timeout_s = self._peer_timeout_s = math.inf
         self._silence_ended_at = -math.inf
-        self._pause = (
-            -math.inf,
-            0.0,
-        )  # when this process last woke from a long one, and its length
+        # When this process last woke from a long pause, and that pause's length.
+        self._pause = -math.inf, 0.0
         self._silence: LinkLostError | None = None
         self.was_reset = False  # which a firewall can do without the other end's knowing
         # None on the main node's link to itself, which is no TCP connection.
