@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchgang_runtime.model.timeline import Mark, Straggler
-from batchgang_runtime.protocol.samples import NodeSample
+from batchgang_runtime.protocol.samples import NodeSample, RankUse
 from batchgang_runtime.protocol.wire import read_record
 
 LIVE_FILE = "BATCHGANG_LIVE_FILE"  # where the main node writes it
@@ -46,7 +46,7 @@ class Snapshot:
     samples_are_due: bool = False  # the ranks have run so long that each node should have sent one
 
     def to_json(self) -> str:
-        return json.dumps({"version": 1, **vars(self)}, default=_fields)
+        return json.dumps({"version": 1, **vars(self)}, default=_fields, check_circular=False)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Snapshot":
@@ -56,4 +56,8 @@ class Snapshot:
 
 def _fields(record: Any) -> dict[str, Any]:
     """`asdict` would take half a second for 1,000 nodes. A profile is for the main node alone."""
-    return {name: value for name, value in vars(record).items() if name != "profile"}
+    fields: dict[str, Any] = vars(record)
+    if isinstance(record, RankUse):
+        fields = fields.copy()
+        del fields["profile"]
+    return fields

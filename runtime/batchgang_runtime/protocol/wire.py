@@ -6,7 +6,7 @@ other such dataclasses, and `tuple[X, ...]`, `dict[str, X]` or `X | None` of tho
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
@@ -17,6 +17,10 @@ MAX_MESSAGE_BYTES = 256 * 1024
 
 T = TypeVar("T")
 _KINDS: dict[str, type["Message"]] = {}
+# `asdict` would copy every field first, and a main node sends hundreds of messages a second.
+_ENCODER = json.JSONEncoder(default=vars)
+_INT_LIMIT = 2**53
+_FLOAT_LIMIT = float(_INT_LIMIT)  # comparing a float with so large an int is slow
 
 
 class ProtocolError(ValueError):
@@ -44,7 +48,7 @@ class Envelope:
 
 
 def to_json(message: Message, **more: object) -> bytes:
-    return json.dumps({"type": type(message).__name__, **more, **asdict(message)}).encode()
+    return _ENCODER.encode({"type": type(message).__name__, **more, **vars(message)}).encode()
 
 
 def encode(message: Message, generation: int = 0) -> bytes:
@@ -110,15 +114,21 @@ def _record_reader(kind: Any, where: str) -> Callable[[Any], Any]:
 
 
 def _plain_reader(kind: object, where: str) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
-        if kind is int:
-            is_valid = type(value) is int and abs(value) < 2**53
-        elif kind is float:
-            is_valid = type(value) in (int, float) and 0 <= value < 2**53
-        else:
-            is_valid = type(value) is kind
-        if is_valid:
+    """Each kind has a function of its own, because one sample holds hundreds of numbers."""
+
+    def read_int(value: Any) -> Any:
+        if type(value) is int and abs(value) < _INT_LIMIT:
             return value
         raise ProtocolError(f"bad {where}")
 
-    return read
+    def read_float(value: Any) -> Any:
+        if (type(value) is float or type(value) is int) and 0.0 <= value < _FLOAT_LIMIT:
+            return value
+        raise ProtocolError(f"bad {where}")
+
+    def read_other(value: Any) -> Any:
+        if type(value) is kind:
+            return value
+        raise ProtocolError(f"bad {where}")
+
+    return read_int if kind is int else read_float if kind is float else read_other
