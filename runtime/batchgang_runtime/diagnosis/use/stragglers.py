@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from statistics import fmean, median, median_high, median_low
 from typing import NamedTuple
@@ -30,8 +31,7 @@ _MOST_SCATTER = 0.2  # of the share that a rank waits in one step
 _MEMORY = 24  # windows, of a running mean
 
 
-@dataclass(frozen=True)
-class _Rank:
+class _Rank(NamedTuple):
     node: int
     use: RankUse
     profile: Profile
@@ -85,7 +85,7 @@ class StragglerSearch:
         self._scatter = 0.0
 
     def late_ranks(self, samples: Samples) -> list[Straggler]:
-        """The latest first."""
+        """Returns the stragglers, beginning with the one that costs the gang most."""
         uses = [(node, use) for node, sample in samples.items() for use in sample.ranks]
         firsts = {0, *(each.ranks[0].rank for each in samples.values() if len(each.ranks) > 1)}
         profiled = [_Rank(n, u, u.profile, u.rank in firsts) for n, u in uses if u.profile]
@@ -96,13 +96,20 @@ class StragglerSearch:
             return []
         usual, of_nodes = _Usual.among(ranks), evidence_by_node(samples)
         is_pipeline = any(each.profile.is_pipeline for each in ranks)
-        usual_growth = _Growth(*map(median_low, zip(*map(self._growth, ranks), strict=True)))
-        scatter, found = self._note_scatter(ranks), []
+        scatter = self._note_scatter(ranks)
+        self._note_lags(ranks, usual)
+
+        @cache  # it is dear, and only pipelines and ranks with chores need it
+        def usual_growth() -> _Growth:
+            return _Growth(*map(median_low, zip(*map(self._growth, ranks), strict=True)))
+
+        found = []
         for each in ranks:
-            is_sure = self._is_beyond_chance(each, usual, scatter)
-            late = _against_peers(each, usual) if is_sure and not is_pipeline else None
+            late = None if is_pipeline else _against_peers(each, usual)
+            if late and not self._is_beyond_chance(each, usual, scatter):
+                continue
             if is_pipeline or (late and _does_chores(each, usual)):
-                late = self._against_its_start(each, usual, usual_growth)
+                late = self._against_its_start(each, usual, usual_growth())
             if late:
                 evidence = _evidence(each, usual) + of_nodes.get(each.node, [])
                 found.append(Straggler(each.node, each.use.rank, *late, tuple(evidence)))
@@ -126,12 +133,17 @@ class StragglerSearch:
         self._scatter += (latest - self._scatter) / (_MEMORY if self._scatter else 1)
         return max(latest, self._scatter)
 
+    def _note_lags(self, ranks: Sequence[_Rank], usual: _Usual) -> None:
+        """Adds each rank's latest window, once, to the running mean of its lag."""
+        for each in ranks:
+            number, lasting = self._lasting_lags.get(each.use.rank, (0, 0.0))
+            if each.profile.number != number:
+                lasting += (usual.waits[-1] - each.profile.waits[-1] - lasting) / _MEMORY
+                self._lasting_lags[each.use.rank] = each.profile.number, lasting
+
     def _is_beyond_chance(self, rank: _Rank, usual: _Usual, scatter: float) -> bool:
         """Long steps of uneven length give a profile few cases, and then a lag must last."""
-        own, (number, lasting) = rank.profile, self._lasting_lags.get(rank.use.rank, (0, 0.0))
-        if own.number != number:
-            lasting += (usual.waits[-1] - own.waits[-1] - lasting) / _MEMORY
-            self._lasting_lags[rank.use.rank] = own.number, lasting
+        own, (_, lasting) = rank.profile, self._lasting_lags.get(rank.use.rank, (0, 0.0))
         steps = max(_WINDOW_S / max(_step_s(own), 1e-6), 1)  # in a window
         chance = _STANDARD_ERRORS * min(scatter, _MOST_SCATTER / math.sqrt(steps))
         is_plain = usual.waiting - own.waiting >= chance / math.sqrt(WINDOWS)
@@ -162,6 +174,8 @@ class StragglerSearch:
 def _against_peers(rank: _Rank, usual: _Usual) -> tuple[float, str] | None:
     """Returns the share of time that it costs the gang, and its line."""
     own, lag = rank.profile, usual.waiting - rank.profile.waiting
+    if lag < _LEAST_LAG:  # nearly every rank, so this comes before any other work
+        return None
     chance = math.sqrt(max(usual.waiting * (1 - usual.waiting), 0) / max(own.looks, 1))
     if lag - _lag_by_load(rank, usual) < max(_LEAST_LAG, _STANDARD_ERRORS * chance):
         return None
