@@ -4,7 +4,7 @@ import math
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from batchgang_runtime.diagnosis.efa_errors import SILENT_PEER
@@ -58,7 +58,7 @@ _WRAPPER = re.compile(rf"^\S*{_LAUNCHER.pattern}|^subprocess\.CalledProcessError
 _ABORT = re.compile(r"^\s*what\(\):\s*(.+)")
 _COMPLAINT = re.compile(r"^(\S+( \S+)?: )?(error|fatal|[\w.]+(Error|Exception)): ", re.IGNORECASE)
 _COMPLAINT_LINES = 3
-LAST_OUTPUT, OLD_TRACEBACK = "Its last output:", "Its last traceback, "
+_LAST_OUTPUT, OLD_TRACEBACK = "Its last output:", "Its last traceback, "
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Evidence:
     echo: bool = False
     traceback_age_s: float | None = None  # only of one that may be why it ended
     uncaught: bool = False  # and that one was certainly not handled
+    is_last_output: bool = False  # `text` begins with its last lines, as no traceback explains it
 
 
 def examine(
@@ -90,13 +91,12 @@ def examine(
         age_s = now - cause.at if cause.at <= asked_at else None
         found = _behind(cause) if is_a_wrappers(cause.text) else _of(cause, recent)
         uncaught = cause.uncaught and age_s is not None and not found.echo
-        return Evidence(
-            found.error, _bounded(found.text), can_be_echo and found.echo, age_s, uncaught
-        )
+        text, echo = _bounded(found.text), can_be_echo and found.echo
+        return replace(found, text=text, echo=echo, traceback_age_s=age_s, uncaught=uncaught)
 
     errors_are_current = errors and stderr.written_at >= stdout.written_at - RECENT_S
     error, last = _last_words(errors if errors_are_current else stdout.last_lines(), code)
-    parts = [LAST_OUTPUT, *last] if last else []
+    parts = [_LAST_OUTPUT, *last] if last else []
     if printed:
         old = _most_telling(printed) or printed[-1]
         parts += [f"{OLD_TRACEBACK}{now - old.at:.0f} s before it ended:", old.text]
@@ -104,7 +104,8 @@ def examine(
         error = "" if error in old.lines else error
     is_its_own = can_be_echo and asked_at == math.inf
     text = _bounded("\n".join(parts))
-    return Evidence(error if is_its_own else "", text, can_be_echo and is_echo(last_words))
+    echo = can_be_echo and is_echo(last_words)
+    return Evidence(error if is_its_own else "", text, echo, is_last_output=bool(last))
 
 
 def is_a_wrappers(traceback: str) -> bool:
@@ -127,8 +128,10 @@ def _behind(wrapper: Traceback) -> Evidence:
     shown = []
     if not _LAUNCHER.search(wrapper.error):
         shown, error = [wrapper.text], error or f"{last[-1].strip()}; then {wrapper.error}"
-    text = "\n".join([LAST_OUTPUT, *last, *shown])
-    return Evidence(error or wrapper.error, text, is_echo([*last, *wrapper.lines]))
+    text = "\n".join([_LAST_OUTPUT, *last, *shown])
+    return Evidence(
+        error or wrapper.error, text, is_echo([*last, *wrapper.lines]), is_last_output=True
+    )
 
 
 def _last_words(lines: Sequence[str], code: int) -> tuple[str, Sequence[str]]:

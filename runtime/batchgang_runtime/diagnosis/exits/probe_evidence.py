@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from batchgang_runtime.diagnosis.exits.evidence import (
-    LAST_OUTPUT,
     RECENT_S,
     SUDDEN_DEATHS,
     Evidence,
@@ -117,4 +116,4 @@ def _behind_wrapper(printed: Evidence, traceback: str) -> Evidence:
 
 
 def _is_a_complaint(printed: Evidence) -> bool:
-    return printed.text.startswith(LAST_OUTPUT) and not is_a_wrappers(printed.error)
+    return printed.is_last_output and not is_a_wrappers(printed.error)
