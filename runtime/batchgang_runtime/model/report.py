@@ -67,18 +67,25 @@ class Report:
             Cause(data.get("cause")),
             _notes_in(data),
         )
-        check = read_record(CheckSummary, data["check"]) if data["check"] else None
-        bench = read_record(BenchResult, data["bench"]) if data.get("bench") else None
-        facts = (data[name] for name in ("job_id", "attempt", "nodes", "world_size"))
-        job_id, attempt, nodes, world_size = facts
-        later = data.get("restarts", 0), data.get("stacks", ""), data.get("startup")
-        warnings = tuple(map(str, data.get("warnings", ())))
-        recoveries = tuple(read_record(Recovery, each) for each in data.get("recoveries", ()))
-        gang, retired = (tuple(map(int, data.get(name, ()))) for name in ("gang", "retired"))
-        first = verdict, check, job_id, attempt, nodes, world_size, bench
-        stragglers = tuple(read_record(Straggler, each) for each in data.get("stragglers", ()))
-        timeline = read_record(Timeline, data["timeline"]) if data.get("timeline") else None
-        return cls(*first, *later, warnings, recoveries, gang, retired, stragglers, timeline)
+        return cls(
+            verdict,
+            check=read_record(CheckSummary, data["check"]) if data["check"] else None,
+            job_id=data["job_id"],
+            attempt=data["attempt"],
+            nodes=data["nodes"],
+            world_size=data["world_size"],
+            # The reports of earlier versions lack the rest.
+            bench=read_record(BenchResult, data["bench"]) if data.get("bench") else None,
+            restarts=data.get("restarts", 0),
+            stacks=data.get("stacks", ""),
+            startup=data.get("startup"),
+            warnings=tuple(map(str, data.get("warnings", ()))),
+            recoveries=tuple(read_record(Recovery, each) for each in data.get("recoveries", ())),
+            gang=tuple(map(int, data.get("gang", ()))),
+            retired=tuple(map(int, data.get("retired", ()))),
+            stragglers=tuple(read_record(Straggler, each) for each in data.get("stragglers", ())),
+            timeline=read_record(Timeline, data["timeline"]) if data.get("timeline") else None,
+        )
 
 
 def _notes_in(data: dict[str, Any]) -> tuple[Note, ...]:
