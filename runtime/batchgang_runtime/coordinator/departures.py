@@ -22,7 +22,10 @@ _WITNESS_S = 180.0
 
 
 class Departures:
-    """`gang` gives the gang of the moment, under whose generation's number the orders go."""
+    """Owns the nodes that have left, their uploads, and the list of hosts that may be bad.
+
+    `gang` returns the current gang, whose generation's number goes on the orders.
+    """
 
     def __init__(self, job: NodeJob, transfers: Transfers, gang: Callable[[], Gang]) -> None:
         self.nodes: set[int] = set()
@@ -35,7 +38,7 @@ class Departures:
         self._accused: set[int] = set()
         self._is_in_doubt = False  # most of a gang was accused at once
         self._answers: dict[int, str] = {}  # to Retire
-        self._farewells: list[asyncio.Task[None]] = []
+        self._dismissals: list[asyncio.Task[None]] = []
 
     def accuse(
         self,
@@ -55,17 +58,20 @@ class Departures:
             gang.send(node, Stop(job_failed=False))
         if node != self._main_node:
             gang.roster.forget(node)
-            self._farewells.append(in_background(self._see_off(node, verdict)))
+            self._dismissals.append(in_background(self._upload_and_dismiss(node, verdict)))
 
     def on_retired(self, node: int, problem: str) -> None:
         self._answers[node] = problem
 
     async def wait_for_all(self) -> None:
-        """Batch would kill them when the main node exits."""
-        await asyncio.gather(*self._farewells)
+        """Waits for the nodes that are leaving, which Batch kills when the main node exits."""
+        await asyncio.gather(*self._dismissals)
 
     async def await_witnesses(self) -> None:
-        """A main node that finds its own GPUs unusable does so before any sound node has joined."""
+        """Waits until enough sound nodes have joined to show that the accused hosts are bad.
+
+        A main node that finds its own GPUs unusable does so before any other node has joined.
+        """
         gang, roster = self._gang(), self._gang().roster
 
         def is_settled() -> bool:
@@ -108,7 +114,7 @@ class Departures:
                 self.retired.append(node)
                 gang.console.say(f"the {retirement([node], self.bad_hosts)}")
 
-    async def _see_off(self, node: int, verdict: Verdict) -> None:
+    async def _upload_and_dismiss(self, node: int, verdict: Verdict) -> None:
         uploads = await self._transfers.upload_outputs(self._gang(), {node})
         self.uploads |= uploads
         roster = self._gang().roster  # until all have joined, more may turn out to be as bad

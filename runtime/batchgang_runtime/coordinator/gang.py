@@ -39,7 +39,7 @@ class Gang:
         self.survivors: dict[int, Sequence[int]] = {}  # by node, the pids that outlived SIGKILL
         self.gone: set[int] = set()  # lost or signalled
         self.is_doomed = False  # no spare can help
-        # Takes an event off the gang's hands, if it can be got over without a stop.
+        # Returns True if it has dealt with the event by letting nodes go, so no stop is needed.
         self.absorb: Callable[[Event], bool] = lambda _: False
         self.can_do_without: Callable[[Collection[int]], bool] = lambda nodes: not nodes
         self._has_finished = False
@@ -140,7 +140,7 @@ class Gang:
     async def next_change(self, deadline: float) -> None:
         await self.roster.changes.next(deadline)
 
-    async def stop_nodes(self, order: Stop, on_hurry: Callable[[], object] = bool) -> None:
+    async def stop_nodes(self, order: Stop, on_hurry: Callable[[], object] = lambda: None) -> None:
         """Has every node end its processes. One that does not answer is lost.
 
         An order with the long wait is for when ranks will follow. If it turns out meanwhile that

@@ -24,7 +24,7 @@ class _Answers:
 
 
 class HangWatch:
-    """One for each start of the ranks."""
+    """Owns the surveys of one start of the ranks, and fails the gang if a stall lasts."""
 
     def __init__(self, gang: Gang) -> None:
         self.stall: Stall | None = None  # the wait that is going on
@@ -73,7 +73,7 @@ class HangWatch:
         least_s = min(deadlines.notice_s / 6, 2.0)
         while True:
             await gang.until(self._needs_a_look, math.inf)
-            stall = self._unless_at_work(await self.survey())
+            stall = self._stall_in(await self.survey())
             left_s = deadlines.left_s(stall) if stall else math.inf
             if stall and left_s <= 0:
                 break
@@ -94,12 +94,12 @@ class HangWatch:
     def _needs_a_look(self) -> bool:
         return bool(self._waiting) or len(self._idle) == self._gang.layout.node_count
 
-    def _unless_at_work(self, survey: SurveyResult) -> Stall | None:
+    def _stall_in(self, survey: SurveyResult) -> Stall | None:
+        """Ranks that wait for nothing count as stalled only once they have been idle for long."""
         stall = find_standstill(survey, self._gang.layout, self._deadlines.wait_option)
-        is_idleness = stall and stall.verdict.cause is Cause.IDLE
-        return (
-            None if stall and is_idleness and stall.stalled_s < self._deadlines.notice_s else stall
-        )
+        if stall and stall.verdict.cause is Cause.IDLE:
+            return None if stall.stalled_s < self._deadlines.notice_s else stall
+        return stall
 
     def _warn_of(self, stall: Stall) -> None:
         """Once for each wait, and with stacks only if its like has not been seen before."""

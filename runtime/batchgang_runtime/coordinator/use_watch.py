@@ -29,7 +29,7 @@ class UseWatch:
         self.forget_ranks()
 
     def forget_ranks(self) -> None:
-        """New ones may differ in their pace and their number."""
+        """Starts the searches afresh, as the next ranks may differ in pace and number."""
         self.late: list[Straggler] = []  # now
         self._samples: dict[int, tuple[float, NodeSample]] = {}
         self._stragglers, self._slowdowns = StragglerSearch(), SlowdownSearch()
@@ -47,12 +47,11 @@ class UseWatch:
         samples = self.recent()
         self.late = self._stragglers.late_ranks(samples)
         slowdown = self._slowdowns.slowdown(samples)
-        if (
-            new := self._name(self.late, at_s)
-        ) and self._straggler_warnings < _MOST_STRAGGLER_WARNINGS:
+        new = self._name(self.late, at_s)
+        if new and self._straggler_warnings < _MOST_STRAGGLER_WARNINGS:
             self._straggler_warnings += 1
             self._console.warn(straggler_warning(new, samples))
-        if slowdown and not self.late:  # or that has been explained
+        if slowdown and not self.late:  # a straggler would already explain it
             self.late = list(slowdown.suspects)
             if self._warn_once(_SLOWDOWN, slowdown.warning):
                 self._name(self.late, at_s)

@@ -136,10 +136,8 @@ def _hardware_errors(
         return
     for node, views in survey.by_node.items():
         for view in views:
-            if (
-                recognise(error := view.error or view.handling or view.printed_error, "")
-                in HARDWARE
-            ):
+            error = view.error or view.handling or view.printed_error
+            if recognise(error, "") in HARDWARE:
                 yield node, _failed_under(node, view.rank, error), view.stack
 
 

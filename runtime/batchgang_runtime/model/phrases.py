@@ -51,6 +51,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min" if minutes else f"{seconds} s"
 
 
+def short_duration(seconds: float) -> str:
+    """`250 ms`, `1.5 s`."""
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+
+
 def gb_s(rate: float) -> str:
     return f"{rate:.0f} GB/s" if rate >= 100 else f"{rate:.3g} GB/s"
 

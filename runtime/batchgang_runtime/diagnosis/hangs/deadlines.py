@@ -62,7 +62,9 @@ class Deadlines:
         return replace(verdict, advice=f"{why} {verdict.advice}")
 
     def _limit_s(self, stall: Stall) -> float:
-        return self.idle_timeout_s or math.inf if stall.verdict.cause is Cause.IDLE else self.wait_s
+        if stall.verdict.cause is Cause.IDLE:
+            return self.idle_timeout_s or math.inf
+        return self.wait_s
 
     def _left_before_torch_s(self, stall: Stall) -> float:
         """torch's abort says less than our verdict. A shorter timeout is the script's own wish."""

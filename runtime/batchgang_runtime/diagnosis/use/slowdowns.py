@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from batchgang_runtime.diagnosis.use.evidence import Samples, evidence_by_node, starvation
-from batchgang_runtime.diagnosis.use.stragglers import brief
+from batchgang_runtime.model.phrases import short_duration
 from batchgang_runtime.model.timeline import Straggler
 
 _SLOW_WINDOWS = 12  # in a row: a minute at least
@@ -47,7 +47,7 @@ class SlowdownSearch:
         loss, of_nodes = 1 - before.step_s / now.step_s, evidence_by_node(samples)
         parts = [
             f"the gang's pace has dropped by {loss:.0%} and stays down: a {self._unit} takes "
-            f"{brief(now.step_s)}, and took {brief(before.step_s)}",
+            f"{short_duration(now.step_s)}, and took {short_duration(before.step_s)}",
             *_what_changed(before, now, samples),
         ]
         named = sorted(of_nodes)[:_MOST_NODES_NAMED]

@@ -14,7 +14,7 @@ from statistics import fmean, median, median_high, median_low
 from typing import NamedTuple
 
 from batchgang_runtime.diagnosis.use.evidence import Samples, evidence_by_node, starvation
-from batchgang_runtime.model.phrases import numbered
+from batchgang_runtime.model.phrases import numbered, short_duration
 from batchgang_runtime.model.timeline import Straggler
 from batchgang_runtime.protocol.samples import STEP, WINDOWS, Profile, RankUse
 
@@ -245,11 +245,7 @@ def straggler_warning(late: Sequence[Straggler], samples: Samples) -> str:
     text += f"the gang loses {worst.lost_share:.0%} of its time"
     use = next(each for each in samples[worst.node].ranks if each.rank == worst.rank)
     if use.unit == STEP and use.per_s:
-        text += f", {brief(worst.lost_share / use.per_s)} a step"
+        text += f", {short_duration(worst.lost_share / use.per_s)} a step"
     if worst.place:
         text += f". Rank {worst.rank} spends it at {worst.place}"
     return "; ".join([text, *worst.evidence])
-
-
-def brief(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
