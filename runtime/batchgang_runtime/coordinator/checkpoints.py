@@ -17,6 +17,8 @@ from batchgang_runtime.system.tasks import now
 
 
 class Checkpoints:
+    """Owns the place of the checkpoint folder, and the nodes' answers on whether they see it."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._disk_is_kept = environ.get(DISK_IS_KEPT) == "1"
         self._folder, self._kind = "", LOCAL

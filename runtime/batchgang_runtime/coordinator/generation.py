@@ -57,7 +57,7 @@ _LINGER_S = 1.0
 
 @dataclass(frozen=True)
 class Tally:
-    """What came before a generation."""
+    """How many starts and restarts came before a generation."""
 
     starts: int = 0  # of the ranks, or tries at that since the first
     restarts: int = 0  # of those that --restarts allows
@@ -206,7 +206,7 @@ class Generation:
         return conclusion.wants_restart(verdict, self.record())
 
     def nodes_to_replace(self, verdict: Verdict) -> set[int]:
-        """Empty if the job cannot do without them."""
+        """Returns the nodes that must go, or none if the job cannot do without them."""
         gang = self.gang
         nodes = swaps.nodes_to_replace(verdict, gang.events, gang.layout, gang.survivors)
         return nodes if gang.can_do_without(nodes) else set()
@@ -221,7 +221,7 @@ class Generation:
         return min(blame.first_trouble_at(gang.events), gang.troubled_at - waited_s)
 
     def trained_node_s(self) -> float:
-        """For when `train` has returned."""
+        """Returns the node-seconds that the ranks trained for. Call it after `train`."""
         if self.ranks_met_at is None:
             return 0.0
         ended_at = self.trouble_began_at() if self.gang.troubled else now()
@@ -233,7 +233,7 @@ class Generation:
         return Failure(signature, collectives, saved, has_checkpoints)
 
     async def stacks(self) -> str:
-        """For a user who asks where the ranks are."""
+        """Returns the ranks' stacks as text, for a user who has asked for them."""
         if not self._running_ranks or self.gang.troubled:
             return "there are no stacks to show, as the ranks are not running"
         survey = await self._hangs.survey()
@@ -246,7 +246,7 @@ class Generation:
         return gang.size.is_flexible and not gang.is_doomed and gang.can_do_without(suspects)
 
     async def _claim_store_port(self, claims: contextlib.ExitStack) -> int | None:
-        """It is on the node of rank 0. Returns None after trouble."""
+        """Returns a port for torch's store on the node of rank 0, or None after trouble."""
         gang, node = self.gang, self.gang.nodes[0]
         if node == gang.own.node:
             return claims.enter_context(self._network.claim_port())
@@ -298,7 +298,7 @@ class Generation:
             await gang.next_change(deadline)
 
     async def _take_last_survey(self) -> None:
-        """Only if the ranks' last collectives can name a culprit, or show how far they came."""
+        """Surveys the ranks if their collectives can name a culprit, or show their progress."""
         gang, events = self.gang, self.gang.events
         save = self._hangs.has_hung or last_collectives.timed_out(events)
         only_ranks = gang.troubled and all(isinstance(each, RankExit) for each in events)

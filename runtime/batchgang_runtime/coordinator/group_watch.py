@@ -96,7 +96,7 @@ class GroupWatch:
             self._refuse(Refusal(summary, _SAME_LAUNCHES))
 
     def _refuse_missed_launch(self) -> None:
-        """Its launcher would wait for that node for many minutes."""
+        """Refuses a launch that a node has ended without, as it would wait for many minutes."""
         if self._latest_launch and self._first_to_end and not self._gang.troubled:
             (node, launch), (launches, ended) = self._latest_launch, self._first_to_end
             if launches < launch.number:

@@ -22,6 +22,8 @@ from batchgang_runtime.system.tasks import now
 
 
 class Inbox:
+    """The roster's receiver. It drops messages that fit no state or an earlier generation."""
+
     def __init__(
         self,
         progress: Progress,

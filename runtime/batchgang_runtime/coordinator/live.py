@@ -23,7 +23,7 @@ _SAME_TIMELINE_S = 10.0
 
 
 class Live:
-    """Runs on the main node for the whole job."""
+    """Owns the job's history and its watch over the samples, on the main node."""
 
     def __init__(self, job: NodeJob, console: Console, progress: Progress, pool: Pool) -> None:
         self.interval_s = sample_interval_s(job.size.wanted)
@@ -57,7 +57,7 @@ class Live:
         self._history.mark(RECOVERY, recovery.describe(), self._seconds)
 
     async def watch_training(self) -> None:
-        """Until it is cancelled. Twice an interval, as nodes send at moments of their own."""
+        """Judges the samples until cancelled: twice an interval, as nodes are not in step."""
         while True:
             await asyncio.sleep(self.interval_s / 2)
             if (samples := self.uses.recent()) and not self._progress.gang.troubled:
@@ -65,7 +65,7 @@ class Live:
                 self._history.add(samples, self._seconds)
 
     def timeline(self) -> Timeline:
-        """A submitted job keeps it for a moment, as a report that has changed is uploaded again."""
+        """A submitted job reuses a recent one, so that its report need not be uploaded again."""
         last = self._timeline if self._job.place else None
         is_current = last and self._seconds - last.seconds < _SAME_TIMELINE_S
         if not last or not is_current or last.marks != tuple(self._history.marks):

@@ -24,7 +24,10 @@ from batchgang_runtime.system.tasks import now
 
 
 class Pool:
-    """`gang` gives the gang of the moment. In a job that needs every node, that is all there is."""
+    """Owns the spares and the departures, and moves nodes between them and the gang.
+
+    `gang` returns the current gang. In a job that needs every node, no node ever leaves that.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Pool:
         return expected - len(self.departures.nodes.union(nodes)) >= self._size.least
 
     def absorb(self, event: Event) -> bool:
-        """Lets the nodes that it is about go from a gang that is still forming, if they can."""
+        """Drops the event's nodes from a forming gang. Returns False if that cannot cure it."""
         gang = self._gang()
         if gang.troubled or swaps.ends_the_job(event, gang.layout):
             return False
@@ -67,7 +70,7 @@ class Pool:
         return True
 
     def verdict_on(self, event: Event) -> Verdict:
-        """As if nothing else had happened."""
+        """Returns the verdict that this event would give if nothing else had happened."""
         own = self._gang().own
         if isinstance(event, NodeLost | NodeSignalled):
             return blame.decide([event], Layout((own.node, event.node), own.main_node, own.procs))
@@ -77,7 +80,7 @@ class Pool:
     def leave_out(
         self, nodes: Collection[int], verdict: Verdict, findings: Sequence[Finding] = ()
     ) -> None:
-        """For nodes that are not in the gang."""
+        """Warns of and dismisses nodes that have not trained. They must be out of the gang."""
         self.departures.accuse(verdict, findings)
         self._console.warn(notices.leaving(nodes, verdict))
         for node in sorted(nodes):
@@ -138,7 +141,7 @@ class Pool:
     async def await_spares(
         self, leaving: Callable[[], Collection[int]], is_in_vain: Callable[[], bool]
     ) -> None:
-        """Until enough are ready to fill the gang, or no more can be expected."""
+        """Waits until enough spares are ready to fill the gang, or no more can be expected."""
         gang, size, spares = self._gang(), self._size, self.spares
 
         def at_hand() -> int:

@@ -26,7 +26,10 @@ class _Spare:
 
 
 class Spares:
-    """`on_unfit` gets a node that has failed on its way, the verdict, and the check's findings."""
+    """Owns the tasks that get the spares ready.
+
+    If a spare fails on its way, `on_unfit` gets that node, the verdict, and the check's findings.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Spares:
         return self._spares[node].generation if node in self._spares else None
 
     def take_in(self, node: int, generation: int, *, is_late: bool) -> None:
-        """One that is not late has its code, sees the checkpoints and has passed the check."""
+        """Makes the node a spare. Unless it is late, it is prepared and checked already."""
         gang = Gang(generation, [node], self._job, self._roster, self._program.console)
         gang.is_a_spare = True
         own = Generation(Tally(), gang, self._job, self._program)

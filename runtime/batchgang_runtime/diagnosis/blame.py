@@ -92,7 +92,7 @@ def culprits_exit(verdict: Verdict, events: Sequence[Event]) -> RankExit | None:
 
 
 def is_a_stop(event: NodeSignalled, layout: Layout) -> bool:
-    """As opposed to a host that is being taken away."""
+    """Whether the signal asks the job to stop, as opposed to a host being taken away."""
     return event.node == layout.main_node or event.number == signal.SIGINT
 
 

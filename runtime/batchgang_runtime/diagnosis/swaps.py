@@ -10,7 +10,7 @@ from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.verdict import Cause, Outcome, Verdict
 
 # With any of these the main node cannot train, but it can still lead.
-_SPARE_THE_LEADER = (
+_MAIN_NODE_CAN_STILL_LEAD = (
     Cause.GPU_FAULT,
     Cause.GPUS_UNUSABLE,
     Cause.CHECK_FAILED,
@@ -20,14 +20,14 @@ _SPARE_THE_LEADER = (
 
 
 def nodes_at_fault(verdict: Verdict, main_node: int) -> set[int]:
-    """Those whose leaving would cure it. Empty if that would not."""
+    """Returns the nodes whose leaving would cure the failure, or none if it would not."""
     nodes = {each.node for each in verdict.culprits}
-    needs_the_main_node = main_node in nodes and verdict.cause not in _SPARE_THE_LEADER
+    needs_the_main_node = main_node in nodes and verdict.cause not in _MAIN_NODE_CAN_STILL_LEAD
     return nodes if verdict.outcome is Outcome.BAD_NODE and not needs_the_main_node else set()
 
 
 def ends_the_job(event: Event, layout: Layout) -> bool:
-    """Whatever spares there are."""
+    """Whether the event ends the job, however many spares there are."""
     match event:
         case NodeSignalled():
             return blame.is_a_stop(event, layout)
@@ -74,7 +74,7 @@ def regroup(
 
 
 def best_first(nodes: Sequence[int], findings: Sequence[Finding]) -> list[int]:
-    """Those that the check had least to say against. Among equals, the order stays."""
+    """Sorts the nodes by how few findings name them. Among equals, the order stays."""
     grave = Counter(node for each in findings if each.stops for node in each.nodes)
     slight = Counter(node for each in findings for node in each.nodes)
     return sorted(nodes, key=lambda node: (grave[node], slight[node]))

@@ -67,7 +67,7 @@ class Standings:
         return pairs + ([(free[0], free[1])] if len(free) > 1 else [])
 
     def slow_nodes(self) -> list[int]:
-        """None, unless good nodes were still fast at the end: the whole network may have slowed."""
+        """Names slow nodes only if good ones were still fast, as the whole network can slow."""
         control = self._last_control()
         if control is None or not control.gb_s:
             return []
