@@ -1,5 +1,6 @@
 """Draws the README's chart: the bandwidth test on 4 nodes whose links are shaped to 1 Gbit/s."""
 
+import argparse
 import re
 import sys
 import tempfile
@@ -15,6 +16,7 @@ CHART = Path(__file__).parents[1] / "docs" / "bandwidth.svg"
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
         Network(Path(folder)) as network,

@@ -119,8 +119,11 @@ def run(fault: Fault, ours: bool, cap_s: float) -> Result:
         if not fault.at_start:
             wait_until(marker.exists, "the fault")
             began = marker.stat().st_mtime
-        if fault.name in ("partition", "sigterm"):
-            network.unplug(CULPRIT) if fault.name == "partition" else runs[0].signal(signal.SIGTERM)
+        if fault.name == "partition":
+            network.unplug(CULPRIT)
+            began = time.time()
+        elif fault.name == "sigterm":
+            runs[0].signal(signal.SIGTERM)
             began = time.time()
         while (
             running := any(r.process.poll() is None for r in runs)
@@ -158,10 +161,10 @@ def main() -> int:
         )
         result = run(fault, True, arguments.cap)
         print(f"| {fault.label} | {theirs} | {result.describe(fault, arguments.cap)} |", flush=True)
-        wrong += [] if result.is_right(fault) else [fault.name]
-        slow += (
-            [] if result.seconds is not None and result.seconds <= fault.limit_s else [fault.name]
-        )
+        if not result.is_right(fault):
+            wrong.append(fault.name)
+        if result.seconds is None or result.seconds > fault.limit_s:
+            slow.append(fault.name)
     return judge(
         {
             " ".join(["the right exit code and culprit for every fault", *wrong]): not wrong,

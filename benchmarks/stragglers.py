@@ -88,7 +88,7 @@ def main() -> int:
     for hogs in (0, 2) if options.only != "slow" else ():
         # Real work on the cores is a load in itself, so it goes with the others.
         stories = itertools.cycle((*HEALTHY, "on_a_cpu") if hogs else HEALTHY)
-        sizes = [8 if turn % 5 == 4 else 3 for turn in range(options.rounds // 2)]
+        sizes = [8 if turn % 5 == 4 else 3 for turn in range(max(options.rounds // 2, 1))]
         with loaded(hogs), ThreadPoolExecutor(max(options.at_once // 4, 1)) as pool:
             quiet = list(pool.map(is_left_alone, stories, sizes))
         print(f"| healthy, beside {hogs} busy loops | {sum(quiet)} of {len(quiet)} |", flush=True)
