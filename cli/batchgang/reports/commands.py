@@ -18,8 +18,11 @@ from batchgang_runtime.model.bench_options import BENCH_OPTIONS
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import MOST_NODES, OPTIONS
 
-_FOR_A_BENCH = ("procs", "min_bandwidth", "join_timeout", "node_timeout", "port", "report")
-_JOB_OPTIONS = [each for each in OPTIONS if each.name in _FOR_A_BENCH or "check" in each.name]
+_FOR_A_BENCH = (
+    *("procs", "join_timeout", "node_timeout", "port", "report"),
+    *("check", "check_timeout", "check_python", "min_bandwidth"),
+)
+_JOB_OPTIONS = [each for each in OPTIONS if each.name in _FOR_A_BENCH]
 
 HtmlOption = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Write a self-contained page too.")

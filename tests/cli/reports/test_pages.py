@@ -154,3 +154,10 @@ def test_output_to_a_full_disk_is_an_error_and_no_traceback(tmp_path):
     assert done.returncode == 1
     assert done.stderr.splitlines()[0] == "cannot write the output: No space left on device"
     assert len(done.stderr.splitlines()) == 2
+
+
+def test_bench_offers_the_checks_options_but_none_for_training():
+    argv = [Path(sys.executable).with_name("batchgang"), "bench", "--help"]
+    words = subprocess.run(argv, capture_output=True, text=True, check=True).stdout.split()
+    assert {"--check", "--check-timeout", "--check-python"} <= set(words)
+    assert "--checkpoints" not in words
