@@ -37,12 +37,14 @@ def run_remotely(
                     case (entry.STDOUT | entry.STDERR as kind, data):
                         on_output(kind, data)
                     case (entry.EXIT, code) if code.isdigit():
-                        os.write(terminal, _RECEIPT)
+                        with contextlib.suppress(OSError):  # the session may have ended by now
+                            os.write(terminal, _RECEIPT)
                         return int(code)
                     case (entry.REFUSAL, reason):
                         raise ConfigError(reason.decode(errors="replace"))
                     case None if text := line.decode(errors="replace").strip():
-                        other_lines.extend([text] * (not text.startswith(_ROUTINE)))
+                        if not text.startswith(_ROUTINE):
+                            other_lines.append(text)
         except TimeoutError:
             why = f"was silent for {SILENCE_S:g} s"
     said = shorten(" ".join(other_lines), 400)
@@ -81,7 +83,10 @@ def _started(session: Session) -> Iterator[int]:
 def _close(process: "subprocess.Popen[bytes]", terminal: int, is_remote: bool) -> None:
     """A plugin that is only killed leaves its command running until the session times out."""
     with contextlib.suppress(OSError):
-        os.write(terminal, _CTRL_C) if is_remote else process.terminate()
+        if is_remote:
+            os.write(terminal, _CTRL_C)
+        else:
+            process.terminate()
         deadline = time.monotonic() + _CLOSE_S
         while time.monotonic() < deadline:
             if select.select([terminal], [], [], _LOOK_S)[0] and not os.read(terminal, 65536):
