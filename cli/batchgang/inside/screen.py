@@ -33,8 +33,9 @@ _PARTS = {
 @dataclass(frozen=True)
 class Column(Generic[T]):
     heading: str
-    need: int  # the lowest are kept in a narrow terminal
+    priority: int  # a narrow terminal keeps the columns with the lowest numbers
     cell: Callable[[T], str]
+    needs_gpus: bool = False
 
 
 def _percent(share: float | None) -> str:
@@ -68,14 +69,25 @@ def _pace(ranks: Sequence[RankUse]) -> str:
 _OF_NODES: list[Column[NodeSample]] = [
     Column("pace", 5, lambda use: _pace(use.ranks)),
     Column("waits", 1, lambda use: _percent(least_waiting(use))),
-    Column("GPU", 0, lambda use: _percent(mean(gpu.busy for gpu in use.gpus))),
+    Column("GPU", 0, lambda use: _percent(mean(gpu.busy for gpu in use.gpus)), needs_gpus=True),
     Column(
         "GPU mem",
         3,
         lambda use: _percent(_of_known(max, (g.memory.share for g in use.gpus if g.memory))),
+        needs_gpus=True,
     ),
-    Column("power", 9, lambda use: _figure(_of_known(sum, (g.watts for g in use.gpus)), "W")),
-    Column("temp", 8, lambda use: _figure(_of_known(max, (g.celsius for g in use.gpus)), "C")),
+    Column(
+        "power",
+        9,
+        lambda use: _figure(_of_known(sum, (g.watts for g in use.gpus)), "W"),
+        needs_gpus=True,
+    ),
+    Column(
+        "temp",
+        8,
+        lambda use: _figure(_of_known(max, (g.celsius for g in use.gpus)), "C"),
+        needs_gpus=True,
+    ),
     Column("CPU", 2, lambda use: _percent(use.cpu)),
     Column("RAM", 4, lambda use: _full(use.memory)),
     Column("shm", 10, lambda use: _full(use.shared_memory)),
@@ -83,7 +95,6 @@ _OF_NODES: list[Column[NodeSample]] = [
     Column("sent", 6, lambda use: _rate(use.sent_bytes_s)),
     Column("received", 11, lambda use: _rate(use.received_bytes_s)),
 ]
-_ONLY_WITH_GPUS = ("GPU", "GPU mem", "power", "temp")
 _OF_RANKS: list[Column[RankUse]] = [
     Column("pace", 1, lambda use: _pace([use])),
     Column("waits", 0, lambda use: _percent(use.waiting)),
@@ -106,7 +117,7 @@ class _Row(Generic[T]):
 
 
 def draw(title: str, reading: Reading, node: int | None, width: int, height: int) -> list[Line]:
-    """Of all nodes, or of one with its ranks and GPUs. Raises ConfigError for a wrong `node`."""
+    """Draws all nodes, or one with its ranks and GPUs. Raises ConfigError for a wrong `node`."""
     snapshot = reading.snapshot
     nodes = worst_first(snapshot) if node is None else [node_in(snapshot, node)]
     where = (
@@ -125,7 +136,7 @@ def draw(title: str, reading: Reading, node: int | None, width: int, height: int
     room = max(height - len(head) - len(foot) - 2, 2)
     shown = nodes if len(nodes) <= room else nodes[: room - 1]
     has_gpus = any(each.use and each.use.gpus for each in snapshot.nodes)
-    columns = [each for each in _OF_NODES if has_gpus or each.heading not in _ONLY_WITH_GPUS]
+    columns = [each for each in _OF_NODES if has_gpus or not each.needs_gpus]
     body = _table("node", columns, [_row_of(each, snapshot) for each in shown], width)
     if rest := nodes[len(shown) :]:
         amiss = sum(_is_amiss(each, snapshot) for each in rest)
@@ -142,7 +153,7 @@ def node_in(snapshot: Snapshot, node: int) -> NodeView:
 
 
 def worst_first(snapshot: Snapshot) -> list[NodeView]:
-    """Only by things that last, so that rows do not jump about."""
+    """Sorts only by lasting conditions, not by figures, so that rows do not jump about."""
 
     def order(view: NodeView) -> tuple[object, ...]:
         is_amiss, is_at_work = _is_amiss(view, snapshot), view.part == live.IN_GANG
@@ -198,7 +209,7 @@ def _table(
     }
     notes = ["", *(harmless(row.note).replace("\n", " ") for row in rows)]
     left = width - len(first) - min(max(map(len, notes)) + 2, _LEAST_FOR_NOTES, width // 2)
-    for each in sorted(columns, key=lambda each: each.need):
+    for each in sorted(columns, key=lambda each: each.priority):
         left -= max(map(len, cells.get(each.heading, [""]))) + 2
         if left < 0:
             cells.pop(each.heading, None)
