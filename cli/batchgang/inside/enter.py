@@ -96,7 +96,7 @@ def _open(
 
 
 def _hand_over(session: Session) -> int:
-    """Gives it the terminal, with the keys that would stop us, and puts that right afterwards."""
+    """Runs the session on our terminal, where it alone acts on Ctrl-C. Returns its exit code."""
     with contextlib.ExitStack() as afterwards:
         if sys.stdin and sys.stdin.isatty():
             afterwards.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))

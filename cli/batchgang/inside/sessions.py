@@ -34,7 +34,7 @@ _FIRST_SNAPSHOT_S = 10.0
 
 @dataclass(frozen=True)
 class Session:
-    """The process that carries it. Start it at once, as its token soon expires."""
+    """How to start the process that carries a session. Start it at once: its token soon expires."""
 
     argv: Sequence[str]
     environ: Mapping[str, str]
@@ -88,7 +88,7 @@ class _Task:
 
 
 class BatchNodes:
-    """Raises ConfigError as it is made, if no node of the job can be reached."""
+    """Opens sessions on a Batch job's nodes. Making one raises ConfigError if none is reachable."""
 
     def __init__(self, found: BatchJob) -> None:
         self._aws, self._cluster, self._job = found.aws, found.cluster, found.job

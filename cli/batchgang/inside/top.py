@@ -133,7 +133,7 @@ def _show_live(job: LocalJob | BatchJob, look: Look, node: int | None) -> Look:
 
 
 def _aged(look: Look, seconds: float) -> Look:
-    """In steps, so that the screen stays still between two looks."""
+    """Adds to the age in whole intervals, so that the screen stays still between two looks."""
     if not look.reading:
         return look
     step_s = look.reading.snapshot.interval_s

@@ -75,7 +75,7 @@ def place_files(entries: list[dict[str, Any]], stored: Mapping[str, Stored]) -> 
 
 
 def _folders(entries: list[dict[str, Any]]) -> list[tuple[str, ...]]:
-    """So that the empty ones come too. Each is named as the folder of a file in it would be."""
+    """Returns the folders to make, empty ones too, named by the same rules as the files."""
     paths = (each["path"] for each in entries[1:] if each["kind"] == FOLDER)
     inside = (Stored(f"node-0/{key_of(path)}/-", 1, "") for path in paths)
     return [file.parts[:-1] for file in plan_download(inside, "", platform=sys.platform)]
@@ -93,7 +93,7 @@ def _travels(entry: dict[str, Any]) -> bool:
 
 
 def _refuse_unless_writable(copy: Path) -> None:
-    """Before a job is paid for."""
+    """Raises ConfigError if the copy could not be written. Call it before starting a paid job."""
     way = (copy, *copy.absolute().parents) if os.path.isdir(copy) else copy.absolute().parents  # noqa: PTH112
     nearest = next(each for each in way if os.path.lexists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):

@@ -96,7 +96,7 @@ class SharedJob:
             timeout_s=self._timeout_s,
             retries=0,
         )
-        # What it says is about users' own scripts.
+        # The planner's notices are about users' own scripts, so they are silenced here.
         self._plan = plan_job(aws, cluster, spec, Notices(logging.Logger("quiet", logging.ERROR)))
         price = hourly_price(aws, fleet)
         self._terminal.say(describe_cost(fleet, price, self._timeout_s, self._keep_warm(fleet)))
@@ -129,7 +129,7 @@ class SharedJob:
         return answer
 
     def failure(self, what: str) -> ConfigError:
-        """For a job that has ended without doing all of its task."""
+        """Returns the error for a job that has ended without doing all of its task."""
         job, verdict = self._ended, _PATIENCE.call(api.ending, self.aws, self._ended).verdict
         return ConfigError(
             what,
@@ -143,7 +143,7 @@ class SharedJob:
         return resources.get("scalingPolicy", {}).get("minScaleDownDelayMinutes")  # type: ignore[no-any-return]
 
     def _until(self, job_id: str, reached: Callable[[Job], bool], limit_s: int, verb: str) -> Job:
-        """Also returns a job that has ended."""
+        """Returns the job once it has `reached` the state or has ended."""
         began, state = time.monotonic(), None
         while True:
             job = _PATIENCE.call(load_job, self.aws, job_id)

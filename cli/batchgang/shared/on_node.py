@@ -32,7 +32,7 @@ Data = dict[str, Any]
 
 
 class RefusalError(Exception):
-    """Its text is followed by the names, and then the advice."""
+    """The task is refused. The command prints the error, then the names, then the advice."""
 
     def __init__(self, error: str, advice: str = "", names: list[str] | None = None) -> None:
         self.answer = {"error": error, "advice": advice, "names": names or []}
@@ -73,7 +73,8 @@ class Bucket:
 
     def delete(self, numbers: list[int]) -> None:
         for start in range(0, len(numbers), _PER_ROUND):
-            keys = [{"Key": f"{self._prefix}{FILES}{n}"} for n in numbers[start:][:_PER_ROUND]]
+            some = numbers[start : start + _PER_ROUND]
+            keys = [{"Key": f"{self._prefix}{FILES}{number}"} for number in some]
             self._s3.delete_objects(Bucket=self._name, Delete={"Objects": keys, "Quiet": True})
 
     def _open(self, name: str) -> Any:
@@ -202,7 +203,7 @@ class Tasks:
         os._exit(128 + signal.SIGTERM)
 
     def _refuse_what_is_in_the_way(self, top: Path, entries: list[Data], overwrite: bool) -> None:
-        """So nothing is written through a link either: a folder needs a real folder's place."""
+        """A link to a folder counts as no folder here, so nothing is written through a link."""
         taken = [(top / each["path"], each["kind"] == FOLDER) for each in entries]
         taken = [(path, for_folder) for path, for_folder in taken if os.path.lexists(path)]
         if odd := [self._shown(p) for p, for_folder in taken if for_folder != _is_folder(p)]:
@@ -280,7 +281,7 @@ def _portable(link: Path, target: str, top: Path) -> str:
 
 
 def main(task: str, region: str) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Returns the error text, or None if the task was done."""
     output = Path(os.environ["BATCHGANG_OUTPUT_DIR"])
     try:
         if not (root := os.environ.get("BATCHGANG_SHARED_DIR")):

@@ -21,7 +21,7 @@ def under_shared(text: str) -> str:
 
 
 def in_full(path: str) -> str:
-    """For a message."""
+    """Returns the absolute path in a form that is safe to print."""
     return visible(str(PurePosixPath(SHARED_PATH, path)))
 
 

@@ -39,7 +39,7 @@ def put_files(job: SharedJob, source: str, to: str, overwrite: bool) -> None:
         job.send_request({"path": path, "name": name, "entries": entries, "overwrite": overwrite})
         answer = job.run()
     except BaseException:
-        if not job.has_answered:  # then it has not deleted them
+        if not job.has_answered:  # a job that answers has deleted the uploads
             url = job.place.url + FILES
             terminal.say(f"what was uploaded may stay in {url}, billed until it is deleted")
         raise
@@ -47,7 +47,7 @@ def put_files(job: SharedJob, source: str, to: str, overwrite: bool) -> None:
 
 
 def read_source(source: str, top: Path) -> Entries:
-    """All of it or an error: nothing is left out."""
+    """Lists what is to be copied. Raises ConfigError rather than leave anything out."""
     if not source:
         raise ConfigError("'' is not a path", "Name a file or folder.")
     try:

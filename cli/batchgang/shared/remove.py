@@ -47,7 +47,7 @@ def remove_files(job: SharedJob, named: list[str], recursive: bool, yes: bool) -
 def checkpoint_folders(
     job_id: str, variables: Mapping[str, str], job_file: Mapping[str, Any]
 ) -> Iterator[str]:
-    """Those, relative to /shared, that a job may write its checkpoints to or copy them from."""
+    """Yields the folders, relative to /shared, that a job saves checkpoints to or copies."""
     variables = {**variables, **job_file.get("env", {})}
     usual = PurePosixPath(SHARED_PATH, "checkpoints")
     folders = [variables.get(CHECKPOINT_DIR) or usual / (job_file.get("checkpoint_id") or job_id)]
@@ -62,7 +62,7 @@ def checkpoint_folders(
 
 
 def _folders_in_use(job: SharedJob, paths: list[str]) -> dict[str, str]:
-    """Returns the unfinished job of each. Raises ConfigError if one of the paths touches one."""
+    """Maps checkpoint folders to their unfinished jobs. Raises ConfigError if a path overlaps."""
     queues = job.cluster.queues
     ids = (
         e["jobId"] for e in unfinished(job.aws, queues) if not e["jobName"].startswith(SHARED_JOB)
@@ -82,7 +82,7 @@ def _folders_in_use(job: SharedJob, paths: list[str]) -> dict[str, str]:
 
 
 def _job_file(aws: Aws, job: Job) -> dict[str, Any]:
-    """As plain data, since a colleague's newer batchgang may have written it."""
+    """Returns job.json as plain data, since a newer batchgang may have written it."""
     if job.place is None:
         return {}
     try:
