@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from batchgang_infra.config.explain import did_you_mean, nearest
-from batchgang_infra.config.load import config_path, load_config
+from batchgang_infra.config.load import find_config, load_config
 from batchgang_infra.model.catalog import InstanceType, catalog
 from batchgang_runtime.model.errors import ConfigError
 
@@ -28,9 +28,9 @@ def show_instances(prefix: str, as_json: bool) -> None:
 
 
 def _known_types() -> Mapping[str, InstanceType]:
-    if config_path().exists():
+    if (path := find_config()).exists():
         try:
-            return load_config().config.known_types
+            return load_config(path).config.known_types
         except ConfigError as error:  # this list may be just what its author needs to mend it
             Console(stderr=True, markup=False, highlight=False, soft_wrap=True).print(
                 f"warning: listing only the built-in types, because of {error}"

@@ -40,7 +40,8 @@ class Notifier(Construct):
     ) -> None:
         super().__init__(scope, id)
         self.topic = self._mailing_list(config.notices.emails) if config.notices.emails else None
-        topics = list(filter(None, [self.topic and self.topic.topic_arn, config.notices.topic]))
+        own = self.topic.topic_arn if self.topic else None
+        topics = list(filter(None, [own, config.notices.topic]))
         log_group = logs.LogGroup(
             self,
             "Logs",

@@ -61,7 +61,7 @@ class Coordinator:
         listeners = self._stack_requests.print_stacks, live.uses.on_sample
         self._inbox = Inbox(progress, pool, transfers, checkpoints, *listeners)
         self._closing = Closing(job, program, progress, pool, self._recoveries, transfers, live)
-        self._limits = Limits(job, program, lambda verdict: self._gang.fail(verdict))
+        self._limits = Limits(job, program, self._stop_at_limit)
         self._phase_began = now()
         self._can_recover = False  # not from trouble that cut the gang's forming short
 
@@ -99,6 +99,12 @@ class Coordinator:
         roster.broadcast(finish, self._gang.generation, roster.connected)
         await roster.close()
         return report
+
+    def _stop_at_limit(self, verdict: Verdict) -> None:
+        """The warning stays in the report even if an earlier failure is the verdict."""
+        if self._progress.states.state not in (State.UPLOADING, State.HOLDING):
+            self._program.console.warn(verdict.summary)
+            self._gang.fail(verdict)
 
     def _enter(self, state: State) -> None:
         self._progress.states.enter(state)

@@ -53,7 +53,6 @@ class Limits:
             while now() < self.stop_at:
                 await self._changes.next(self.stop_at)
             _, verdict = min(self._stops.values(), key=lambda each: each[0])
-            self._program.console.warn(verdict.summary)
             self._stop(verdict)
             await asyncio.Event().wait()  # the nodes still cost money while they save and upload
 

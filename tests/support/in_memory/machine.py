@@ -50,6 +50,9 @@ class Behaviour:
     stage_s: float = 0.0
     stage_problem: Problem | None = None
     retire_problem: str = ""
+    earlier_attempts_s: float = 0.0  # as they have noted it in S3
+    block_ends_at: float = 0.0  # on the fake clock
+    limits_problem: Problem | None = None  # in asking for either
 
 
 class FakeMachine:
@@ -293,6 +296,7 @@ class FakeS3:
         self.uploaded_at = None  # when the last mirror that succeeded began
         self.plans = []  # of every mirror
         self.lineups = []
+        self.time_notes = []  # when each was stored, and its seconds
         self._node = node
         self._objects = objects
 
@@ -307,6 +311,12 @@ class FakeS3:
             await _take(behaviour.upload_s, timeout_s, behaviour.upload_problem)
             self.uploaded_at = began_at
             return {"files": 1, "left_behind": list(map(as_json, behaviour.left_behind))}
+        if task == "time-spent":
+            await _take(0.5, timeout_s, behaviour.limits_problem)
+            return behaviour.earlier_attempts_s
+        if task == "block-time-left":
+            await _take(0.5, timeout_s, behaviour.limits_problem)
+            return behaviour.block_ends_at - now()
         if task == "baseline":
             return await _take(0.1, timeout_s)
         if task == "left-behind":
@@ -315,7 +325,10 @@ class FakeS3:
 
     async def put(self, text, bucket, key):
         await _take(self._node.behaviour.report_s, 60)
-        (self.lineups if key.endswith("lineup.json") else self._objects).append(text)
+        if "/spent/" in key:
+            self.time_notes.append((now(), float(text)))
+        else:
+            (self.lineups if key.endswith("lineup.json") else self._objects).append(text)
 
 
 def as_json(record):

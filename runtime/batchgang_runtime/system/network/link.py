@@ -6,6 +6,7 @@ import math
 from batchgang_runtime.protocol import wire
 from batchgang_runtime.protocol.control import Heartbeat
 from batchgang_runtime.protocol.samples import NodeSample
+from batchgang_runtime.protocol.spares import Renewal
 from batchgang_runtime.protocol.wire import Envelope, Message, ProtocolError
 from batchgang_runtime.system.tasks import now
 
@@ -32,7 +33,7 @@ class Link:
         self._missed_beats = 0
         self._heard_at = self._beat_at = now()
         self._timeout_s = self._peer_timeout_s = math.inf
-        self._silence_ended_at = -math.inf
+        self._silence_ended_at = self._renewed_at = -math.inf
         # When this process last woke from a long pause, and that pause's length.
         self._pause = -math.inf, 0.0
         self._silence: LinkLostError | None = None
@@ -46,6 +47,8 @@ class Link:
 
         A sample is dropped unless the way is clear, so that none stands before a heartbeat.
         """
+        if isinstance(message, Renewal):
+            self._renewed_at = now()
         if not (isinstance(message, NodeSample) and self._has_backlog()):
             self.send_encoded(wire.encode(message, generation))
 
@@ -90,7 +93,8 @@ class Link:
                 self._writer.transport.abort()
                 return
             self._missed_beats += 1
-            self.send_encoded(_HEARTBEAT)
+            if now() - self._renewed_at >= interval_s:  # renewals come more often, and do as well
+                self.send_encoded(_HEARTBEAT)
             self._beat = asyncio.get_running_loop().call_later(interval_s, beat)
 
         self._beat = asyncio.get_running_loop().call_later(interval_s, beat)
