@@ -1,11 +1,15 @@
 """What `batchgang` does before any command runs: help and completion."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import typer.main
+from typer.testing import CliRunner
 
+from batchgang.main import app
 from support.gang import BIN
 
 
@@ -35,3 +39,10 @@ def test_bash_completes_commands_and_options(typed, offered):
     assert (
         subprocess.run(argv, env=environ, capture_output=True, text=True).stdout == f"{offered}\n"
     )
+
+
+def test_help_lists_every_command_once_under_a_task():
+    text = CliRunner().invoke(app, ["--help"]).output
+    listed = re.findall(r"(?m)^  ([a-z]+)  ", text)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+    assert "Run jobs on AWS:\n  submit " in text

@@ -113,7 +113,7 @@ class Controls:
         del self._tenant.jobs[job]
         for bucket in list(s3_backends[ACCOUNT]["aws"].buckets.values()):
             for stored in _objects(bucket.name, ""):
-                if job in stored.name:
+                if job in stored.name or (stored.size == len(job) and stored.value == job.encode()):
                     stored.last_modified -= timedelta(days=8)
 
     def encrypt(self, bucket, prefix):

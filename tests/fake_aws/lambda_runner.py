@@ -14,7 +14,8 @@ TRIES = 3
 
 class OnlyWhatLambdaHas:
     def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] not in {*IN_LAMBDA, *OURS, *sys.stdlib_module_names}:
+        is_pythons = name.startswith("_sysconfigdata") or name in sys.stdlib_module_names
+        if path is None and not is_pythons and name not in IN_LAMBDA | OURS:
             raise ModuleNotFoundError(f"Lambda has no {name}")
 
 

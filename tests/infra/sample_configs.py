@@ -28,6 +28,7 @@ OWN_NETWORK = {"vpc_id": VPC, "default_security_group": DEFAULT_GROUP, "subnets"
 FILE_SYSTEM, FILE_SYSTEM_GROUP = "fs-0123456789abcdef0", "sg-0f500000000000000"
 KEY = "arn:aws:kms:us-east-1:111122223333:key/1234abcd"
 SECRET = "arn:aws:secretsmanager:us-west-2:111122223333:secret:hf-AbCdEf"
+TOPIC = "arn:aws:sns:us-east-1:111122223333:alerts"
 ECR_REGISTRY = "444455556666.dkr.ecr.us-west-2.amazonaws.com"
 PREBUILT = "registry.example.com/cpu:1"
 LUSTRE = {"type": "lustre", "id": FILE_SYSTEM, "mount_name": "abcd1234"}
@@ -66,6 +67,7 @@ OWN = config(
             root_disk_gib=900,
             min_bandwidth=2.5,
             idle_timeout="1h 30m",
+            max_timeout="2h",
             bad_hosts="terminate",
             ami="ami-0123456789abcdef0",
         ),
@@ -88,6 +90,7 @@ OWN = config(
         "gpu": {"base": f"{ECR_REGISTRY}/team/torch:2", "nvcc": True},
         "cpu": {"uri": PREBUILT},
     },
+    notices={"emails": ["one@example.com", "two@example.com", "One@example.com"], "topic": TOPIC},
     tags={"team": "vision"},
 )
 WITH_SHELL = config(access={"shell": True})

@@ -28,7 +28,7 @@ ACKNOWLEDGED = [
         "All fleets share the role, and each host reads its image's name.",
     ),
     (
-        "/(JobRole|SubmitterPolicy)/",
+        "/(JobRole|SubmitterPolicy|Notifier)/",
         r"IAM5.*:s3:::[^*]+/\*\]",
         "The objects under a named bucket or prefix are not known in advance.",
     ),
@@ -49,6 +49,13 @@ ACKNOWLEDGED = [
         r"IAM4.*PublicReadOnly\]|IAM5.*(codebuild|s3:|Resource::\*)",
         "CDK's grants for the build's own logs, its source in the assets bucket, and ECR logins.",
     ),
+    (
+        "/(JobRole|Notifier)/",
+        r"IAM5\[Resource::\*\]",
+        "DescribeCapacityReservations and DescribeJobs take no resource.",
+    ),
+    ("/Notifier/", r"IAM5.*/jobs/\*/report.json\]", "Each job's report, and nothing else of it."),
+    ("/Notifier/", "L1", "A fixed runtime, so that a deploy never moves it to an untested one."),
     ("/ContainerImageBuild", "CB4", "The project has no artifacts to encrypt."),
     (
         "/DeployTimeBuildCustomResourceHandler",

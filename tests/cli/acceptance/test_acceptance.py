@@ -40,10 +40,10 @@ def statuses(aws):
 
 @pytest.mark.timeout(900)
 def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
-    aws.plan(time_scale=0.1)  # the timeout step then waits 6 s
+    aws.plan(time_scale=0.1, events=True)  # the timeout step then waits 6 s
     done = batchgang(*ACCEPT, "--yes", "--retire-host")
     assert done.returncode == 0 and done.stdout.endswith("PASSED\n"), done.stdout + done.stderr
-    assert statuses(aws) == ["passed"] * 10
+    assert statuses(aws) == ["passed"] * 11
     text = (aws.folder / "result.json").read_text()
     result = json.loads(text)
     assert not result["on_aws"] and result["steps"][0]["check"]["network_gb_s"] > 0
@@ -55,10 +55,12 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
         (1800, 1),
         (60, 1),
         (60, 2),
+        (60, 1),
         (1800, 1),
         (1800, 2),
     ]
-    timed_out, no_image = (step["observed"] for step in result["steps"][-4:-2])
+    timed_out, no_image = (step["observed"] for step in result["steps"][-5:-3])
+    assert result["steps"][-3]["claims"]["a message about its end was sent"]
     assert timed_out["called_terminated"] is no_image["retried"] is True
     assert len(result["steps"][-2]["claims"]) == 6  # with exec and forward
     caller, cluster = aws.client("sts").get_caller_identity(), aws.cluster
@@ -71,7 +73,7 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ((), r"\$0.34 per hour.*at most \$3.56 .*Pass --yes"),
+        ((), r"\$0.34 per hour.*at most \$3.77 .*Pass --yes"),
         (("--yes", "--nodes", 1), "at least 2"),
         (("--yes", "--nodes", 5), "allows 4"),
         (("--yes", "--fleet", "large", "--retire-host"), "keeps its bad hosts"),
@@ -94,9 +96,9 @@ def test_a_terminal_is_asked_and_exit_0_alone_is_no_pass(aws, batchgang, monkeyp
         keys.write(f"{typed}\n".encode())
         monkeypatch.setattr(sys, "stdin", stdin)
         done = batchgang(*ACCEPT)
-    assert "at most 20.9 node-hours" in done.stderr and "$" not in done.stderr
+    assert "at most 22.1 node-hours" in done.stderr and "$" not in done.stderr
     assert (done.returncode, len(aws.jobs())) == (1, jobs)
-    assert not jobs or statuses(aws) == ["failed", *["not run"] * 8]
+    assert not jobs or statuses(aws) == ["failed", *["not run"] * 9]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -106,7 +108,7 @@ def test_a_stop_cancels_the_job(aws, number):
     run.wait_for("bandwidth: RUNNING")
     run.signal(number)
     assert run.wait() == 130, run.output
-    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 9
+    assert aws.wait(*aws.jobs())["isTerminated"] and statuses(aws) == ["not run"] * 10
 
 
 def test_a_job_whose_id_was_never_heard_is_cancelled_too(aws, batchgang, monkeypatch):

@@ -187,3 +187,12 @@ def test_ctrl_c_at_any_moment_of_signing_stays_a_ctrl_c(service, call):
     for moment in range(1, moments):
         with pytest.raises(KeyboardInterrupt):
             sign(moment)
+
+
+def test_the_nearest_config_is_found_from_a_subfolder(tmp_path, monkeypatch):
+    (tmp_path / "batchgang.toml").write_text(CONFIG.replace("mine", "outer"))
+    (inner := tmp_path / "project/src/models").mkdir(parents=True)
+    (tmp_path / "project/batchgang.toml").write_text(CONFIG)
+    monkeypatch.chdir(inner)
+    target = find_target(None, None, boto3.Session())
+    assert (target.name, target.region) == ("mine", "eu-west-1")

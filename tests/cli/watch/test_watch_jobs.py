@@ -222,5 +222,5 @@ def test_cancel_by_name_takes_no_guess(aws, batchgang):
     assert "you have several unfinished jobs" in batchgang("cancel").stderr
     assert f"Cancelled twin ({second})" in batchgang("cancel", second[:8]).stdout
     assert aws.wait(second)["status"] == "FAILED"
-    assert "already ended" in batchgang("cancel").stdout
+    assert "already ended" in (bare := batchgang("cancel")).stdout and first in bare.stderr
     assert aws.describe(first)["status"] != "FAILED"

@@ -1,0 +1,192 @@
+"""A job remembers itself, runs again, waits for another, and reads that one's outputs."""
+
+import json
+import subprocess
+
+import pytest
+
+from batchgang.client import Client
+from batchgang_runtime.model.job_file import JobPlace
+from support.in_process import command_in
+
+CPU = ("submit", "--fleet", "cpu")
+
+
+@pytest.fixture
+def batchgang(aws, monkeypatch, capsys):
+    return command_in(aws.folder, monkeypatch, capsys)
+
+
+@pytest.fixture
+def detach(batchgang):
+    def detach(*words):
+        done = batchgang("submit", "--detach", *words)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return detach
+
+
+def planned(batchgang, *words):
+    done = batchgang("submit", "--dry-run", *words)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def variables_of(plan):
+    [override] = plan["submit_job"]["nodeOverrides"]["nodePropertyOverrides"]
+    return {e["name"]: e["value"] for e in override["containerOverrides"]["environment"]}
+
+
+def git(folder, *words):
+    argv = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *words]
+    return subprocess.run(argv, cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def test_status_shows_what_was_asked_and_no_secret_also_once_batch_has_forgotten(
+    aws, batchgang, detach
+):
+    aws.plan(simulated=True, exit_codes=[0])
+    (aws.folder / "train.py").write_text("print(1)\n")
+    for words in (("init", "-b", "main"), ("add", "."), ("commit", "-m", "first")):
+        git(aws.folder, *words)
+    commit = git(aws.folder, "rev-parse", "HEAD").strip()
+    (aws.folder / "train.py").write_text("print(2)\n")
+    secrets = ["--env", "HF_TOKEN=hush-1", "--env", "INDEX=https://me:hush-2@host/simple"]
+    secrets += ["--secret", "KEY=fake/token", "--setup", "login --token hush-3"]
+    command = "MAX_TOKENS=2048", "python", "train.py", "--api-key", "hush-4", "--password=hush-5"
+    job = detach("--fleet", "cpu", "--tag", "a=b", "--timeout", "2h", *secrets, "--", *command)
+    aws.forget(job)
+
+    text, facts = batchgang("status", "train").stdout, batchgang("status", job, "--json").stdout
+    assert "hush" not in text + facts and "Batch has forgotten it" in text
+    assert "command: python train.py --api-key HIDDEN --password=HIDDEN\n" in text
+    assert "HF_TOKEN=HIDDEN INDEX=https://HIDDEN@host/simple MAX_TOKENS=2048\n" in text
+    assert "secrets: KEY from fake/token" in text and "--tag a=b --timeout 7200" in text
+    assert f"at commit {commit[:12]} on main with uncommitted changes" in text
+    assert f"image: {aws.fleet('cpu')['image']}" in text
+    assert json.loads(facts)["request"]["git"]["commit"] == commit
+    assert planned(batchgang, "--like", "train")["job_file"]["env"]["HF_TOKEN"] == "hush-1"
+
+
+def test_like_sends_the_same_job_from_another_folder_but_for_what_is_given(
+    aws, batchgang, detach, monkeypatch, tmp_path
+):
+    aws.plan(simulated=True, exit_codes=[0])
+    (aws.folder / "run.sh").write_text("#SBATCH --nodes=3\ntorchrun --standalone train.py\n")
+    (aws.folder / "link.sh").symlink_to("run.sh")
+    (aws.folder / "sets").symlink_to("/shared/sets")
+    line = "--fleet cpu --env A=1 --env B=2 --spares 1 --retries 3 --output out --max-cost 9"
+    words = *line.split(), "--", "bash", "run.sh"
+    first, job = planned(batchgang, *words), detach(*words)
+    (aws.folder / "run.sh").unlink()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "other.py").touch()
+    monkeypatch.chdir(elsewhere)
+
+    again = planned(batchgang, "--like", job)
+    own = dict.fromkeys(("BATCHGANG_JOB_URL", "BATCHGANG_TOKEN"))
+    assert variables_of(again) | own == variables_of(first) | own
+    for part in ("job_file", "upload", "submission"):
+        assert again[part] == first[part]
+    assert again["submit_job"]["nodeOverrides"]["numNodes"] == 4
+    assert again["submit_job"]["retryStrategy"]["attempts"] == 4
+
+    changed = planned(batchgang, "--like", job, "--env", "B=3", "--nodes", 1, "--spares", 0)
+    assert changed["job_file"]["env"] == {"A": "1", "B": "3"}
+    assert changed["submit_job"]["nodeOverrides"]["numNodes"] == 1
+    new = planned(batchgang, "--like", job, "--new-code", "--", "python", "other.py")
+    assert new["upload"]["entries"] == ["other.py"]
+
+    by_program = Client().submit([], like=job, env={"A": "0"})
+    request = json.loads(batchgang("status", by_program, "--json").stdout)["request"]
+    assert (request["variables"], request["options"]["retries"]) == ({"A": "0", "B": "2"}, 3)
+    assert request["code"] == first["job_file"]["code_key"]
+
+
+def test_like_does_not_borrow_a_colleagues_secret_or_guess_at_what_is_gone(aws, batchgang, detach):
+    aws.plan(simulated=True, exit_codes=[0])
+    (aws.folder / "train.py").write_text(f"# {aws.folder}\n")
+    job = detach("--fleet", "cpu", "--env", "WANDB_API_KEY=theirs", "--", "python", "train.py")
+    aws.sign_in("Research", "colleague")
+    assert "WANDB_API_KEY looks like a secret" in batchgang("submit", "--like", job).stderr
+    plan = planned(batchgang, "--like", job, "--env", "WANDB_API_KEY=mine")
+    assert plan["job_file"]["env"] == {"WANDB_API_KEY": "mine"}
+
+    place, s3 = JobPlace.from_url(aws.describe(job)["tags"]["batchgang:url"]), aws.client("s3")
+    for key, said in (
+        (plan["job_file"]["code_key"], "--new-code"),
+        (place.submission_key, "no record"),
+    ):
+        s3.delete_object(Bucket=place.bucket, Key=key)
+        refused = batchgang("submit", "--like", job, "--env", "WANDB_API_KEY=mine")
+        assert refused.returncode == 78 and said in refused.stderr
+    assert "command: python train.py" in batchgang("status", job).stdout
+    assert aws.jobs() == [job]
+
+
+def test_a_job_file_gives_the_request_that_its_flags_would(aws, batchgang):
+    text = 'command = "python a.py"\nfleet = "large"\nnodes = 3\nhang_timeout = "5m"\nenv.A = 1\n'
+    (aws.folder / "job.toml").write_text(text)
+    from_file = planned(batchgang, "-f", "job.toml", "--fleet", "cpu")
+    flags = "--fleet cpu --nodes 3 --hang-timeout 5m --env A=1 -- python a.py"
+    from_flags = planned(batchgang, *flags.split())
+    assert from_file["job_file"] == from_flags["job_file"]
+    assert from_file["submission"] == from_flags["submission"]
+    assert variables_of(from_file)["BATCHGANG_HANG_TIMEOUT"] == "300"
+    assert "none.toml: cannot be read" in batchgang("submit", "-f", "none.toml").stderr
+
+
+def test_a_job_waits_without_nodes_and_never_runs_after_a_failure(aws, batchgang, detach):
+    aws.plan(simulated=True)
+    first = detach("--fleet", "cpu", "--name", "first", "--", "true")
+    second = detach("--fleet", "cpu", "--name", "second", "--after", "first", "--", "true")
+    third = detach("--fleet", "cpu", "--data", "in=job:second", "--", "true")
+    aws.wait(second, "PENDING")
+    assert f"PENDING (after {first[:8]})" in batchgang("ls").stdout
+    aws.exit(first, 0, 0)
+    aws.exit(second, 0, 3)
+    assert not aws.wait(third)["attempts"]
+    followed = batchgang("logs", "-f", third)
+    assert followed.returncode == 143 and "never ran" in followed.stderr
+    assert "STOPPED (never ran)" in batchgang("ls", "--status", "stopped").stdout
+
+    refused = batchgang(*CPU, "--after", "second", "--", "true")
+    assert refused.returncode == 78 and "would never run" in refused.stderr
+    late = planned(batchgang, "--fleet", "cpu", "--after", "first", "--", "true")
+    assert "dependsOn" not in late["submit_job"] and len(aws.jobs()) == 3
+
+
+def test_a_chain_may_share_a_checkpoint_folder_and_a_fork_may_not(aws, batchgang, detach):
+    aws.plan(simulated=True)
+    chain = [detach("--fleet", "cpu", "--checkpoints", "out", "--", "true")]
+    for _ in range(2):
+        chain.append(detach("--like", chain[-1], "--after", chain[-1], "--resume", chain[-1]))
+    fork = "--like", chain[0], "--after", chain[1], "--resume", chain[1]
+    assert f"job {chain[2][:8]} " in batchgang("submit", *fork).stderr
+    assert aws.jobs() == chain
+    batchgang("cancel", chain[2])
+    assert "would never run" in batchgang(*CPU, "--after", chain[2], "--", "true").stderr
+    detach(*fork)
+
+
+def test_outputs_arrive_merged_from_the_attempt_that_succeeded(aws, batchgang, detach):
+    writes = """mkdir -p out/step-2; cd out; echo "$AWS_BATCH_JOB_ATTEMPT $RANK" > model
+    echo shard > step-2/shard-$RANK; ln -s step-2 last; ln -s /etc/passwd outside; ln -s loop loop
+    if [ $AWS_BATCH_JOB_ATTEMPT = 1 ]; then
+      touch stale; if [ $RANK = 1 ]; then kill $PPID; fi; sleep 60
+    fi"""
+    reads = "cat in/model; find in one -type f | sort | xargs"
+    quick = "--fleet", "cpu", "--check", "off"
+    detach(*quick, "--nodes", 2, "--name", "made", "--", "bash", "-c", writes)
+    data = "--data", "in=job:made/out/", "--data", "one=job:made/out/last/shard-1"
+    files = "in/last/shard-0 in/last/shard-1 in/model in/model.node-1 in/step-2/shard-0"
+    done = batchgang("submit", *quick, *data, "--", "bash", "-c", reads)
+    assert done.stdout == f"[rank 0] 2 0\n[rank 0] {files} in/step-2/shard-1 one/shard-1\n", (
+        done.stderr
+    )
+
+    here = aws.run("local", "--nodes", 1, "--check", "off", *data, "--", "bash", "-c", reads)
+    assert here.stdout == done.stdout, here.stderr
+    refused = batchgang(*CPU, "--data", "in=job:made/none", "--", "true")
+    assert refused.returncode == 78 and "left no none" in refused.stderr
