@@ -73,7 +73,7 @@ def test_a_healthy_fleet_passes_and_the_result_names_no_account(aws, batchgang):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ((), r"\$0.34 per hour.*at most \$3.77 .*Pass --yes"),
+        ((), r"\$0.34 per hour.*at most \$3.76 .*Pass --yes"),
         (("--yes", "--nodes", 1), "at least 2"),
         (("--yes", "--nodes", 5), "allows 4"),
         (("--yes", "--fleet", "large", "--retire-host"), "keeps its bad hosts"),
@@ -222,6 +222,7 @@ GOOD = {
     "bad-host": on_other_hosts(),
     "timeout": caused_by(Cause.TIME_LIMIT),
     "no-image": caused_by(Cause.IMAGE_UNUSABLE),
+    "after": altered(caused_by(Cause.EARLIER_JOB_FAILED), "job.attempts", ()),
 }
 
 
@@ -273,6 +274,9 @@ def but_rank_9(step, output):
         ("timeout", "verdict.cause", Cause.CANCELLED, "timed out"),
         ("timeout", "job.runs", (NodeRun(1, 1, 1),), "every node stopped"),
         ("no-image", "verdict.cause", Cause.UNKNOWN, "pulled"),
+        ("after", "job.attempts", (NodeRun(0, 1, 1, 2, 143),), "never started"),
+        ("after", "verdict.cause", Cause.UNKNOWN, "says why"),
+        ("after", "was_notified", False, "message"),
     ],
 )
 def test_each_fault_breaks_its_own_claim(step, path, value, claim):
@@ -296,6 +300,6 @@ def test_no_text_of_the_account_or_of_a_job_reaches_the_result():
     assert HIDDEN not in json.dumps(result_of({**GOOD, "training": odd}), allow_nan=False)
 
 
-@pytest.mark.parametrize(("features", "steps"), [((), 7), ("unknown", 7), (["spares"], 8)])
+@pytest.mark.parametrize(("features", "steps"), [((), 8), ("unknown", 8), (["spares"], 9)])
 def test_only_an_image_that_knows_spares_is_asked_to_lose_a_node(features, steps):
     assert len(steps_for(replace(GANG.fleet, features=features), retire_host=False)) == steps

@@ -62,6 +62,7 @@ def test_the_flags_reach_batch(aws, submit):
         "batchgang:url": given.pop("BATCHGANG_JOB_URL"),
     }
     assert len(given.pop("BATCHGANG_TOKEN")) == 32
+    assert given.pop("BATCHGANG_NODE_PRICE") == "20.0"
     assert given == {"BATCHGANG_GRACE": "5", "CUDA_VISIBLE_DEVICES": "0,1"}
 
 
@@ -72,7 +73,7 @@ def test_an_unchanged_folder_is_not_uploaded_again_and_the_price_is_asked_once(a
     assert "uploaded the folder (1 file" in submit("--detach").stderr
     first = variables(last_request(aws))
     assert "unchanged" in submit("--detach").stderr
-    assert not set(first.values()) & set(variables(last_request(aws)).values())
+    assert set(first.values()) & set(variables(last_request(aws)).values()) == {"0.17"}
     assert uploads() == 1
     (aws.folder / "model.py").touch()
     assert "$0.17 per hour" in submit("--detach").stderr

@@ -103,7 +103,7 @@ def test_an_old_job_that_one_answer_leaves_out_has_not_ended(aws, batchgang, mon
     aws.plan(simulated=True)
     job = detach(batchgang)
     aws.wait(job, "RUNNING")
-    monkeypatch.setattr(receipts, "_BATCH_REMEMBERS_MS", -1)
+    monkeypatch.setattr(receipts, "BATCH_REMEMBERS_MS", -1)
     monkeypatch.setattr(receipts, "_NEW_MS", -1)
     monkeypatch.setattr(fetch, "_KNOWN_JOB_S", 0)
     aws.reply("batch:DescribeJobs", {"jobs": []})
