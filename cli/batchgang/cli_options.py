@@ -48,9 +48,13 @@ LastAttempt = Annotated[
 JOB_HELP = "A job's id, the start of its id, or its name. Default: your latest job."
 
 
+def flag(name: str, metavar: str | None, about: str, **limits: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=about, show_default=False, **limits)
+
+
 def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
     """Adds a flag per option. The command gets their text in `**flags`, for `read_options`."""
-    added = [_parameter(option) for option in options]
+    added = list(map(_parameter, options))
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)

@@ -226,7 +226,7 @@ def test_hosts_pull_and_log_and_tasks_get_the_job_role():
 def test_every_role_has_the_permissions_boundary():
     roles = [role for each in synthesize(OWN).templates for role in each.all("IAM::Role")]
     boundary = f"arn:aws:iam::{ACCOUNT}:policy/team/boundary"
-    assert [role["PermissionsBoundary"] for role in roles] == [boundary] * 4
+    assert [role["PermissionsBoundary"] for role in roles] == [boundary] * 5
 
 
 def tags_of(properties):

@@ -28,11 +28,10 @@ def accept(
     cluster: ClusterOption = None,
     region: RegionOption = None,
 ) -> None:
-    """Test a deployed fleet with eight short jobs.
+    """Test a deployed fleet with about ten short jobs.
 
-    They are the bandwidth test, a training job, a deliberate failure, a cancel, a retry, a lost
-    node, a timeout and a missing image. It shows the cost and asks first, and writes a result that
-    holds no account details.
+    They train, fail, are cancelled, lose a node, time out and so on, and each is judged. It shows
+    the cost and asks first, and writes a result that holds no account details.
     """
     from batchgang.acceptance.run import run_acceptance
 

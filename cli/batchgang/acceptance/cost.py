@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from batchgang.acceptance.steps import BAD_HOST, JOB_TIMEOUT_S, START_LIMIT_S, Gang, Step
-from batchgang.submit.plan import describe_gang
+from batchgang.submit.describe import describe_gang
 from batchgang.watch.explain.words import dollars
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.fleet import REBOOT

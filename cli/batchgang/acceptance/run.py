@@ -33,8 +33,9 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import gb_s
 from batchgang_runtime.model.verdict import EXIT_INTERRUPTED
 
-_QUIET = Notices(logging.getLogger("batchgang"))  # the same for each job would only be noise
-_SILENT = Notices(logging.Logger("", logging.CRITICAL))  # plans warn of users' own files
+# Routine notices would repeat for every job, and a plan's warnings are about users' own scripts.
+_QUIET = Notices(logging.getLogger("batchgang"))
+_SILENT = Notices(logging.Logger("", logging.CRITICAL))
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 
 

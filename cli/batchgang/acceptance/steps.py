@@ -28,7 +28,7 @@ class Gang:
 
     @property
     def spares(self) -> int:
-        """Of its nodes, when one is to be lost. Of two, both train, or only the main one would."""
+        """Returns the spares for the lost-node step. Two nodes get none, so that both train."""
         return int(self.nodes > 2)
 
     @property

@@ -1,4 +1,4 @@
-"""What a node costs on demand, from AWS's price list. Where that does not say, nothing does."""
+"""Looks up a node's on-demand price in AWS's price list. It never guesses one."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ def hourly_price(aws: Aws, fleet: FleetInfo) -> float | None:
     if price is not None:
         with suppress(OSError):
             cache.parent.mkdir(parents=True, exist_ok=True)
-            cache.write_text(json.dumps({"usd_per_hour": price}))  # half of this is not JSON
+            cache.write_text(json.dumps({"usd_per_hour": price}))  # if cut short, it is ignored
     return price
 
 

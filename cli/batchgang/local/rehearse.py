@@ -78,8 +78,8 @@ async def _isolated(
     """Also yields the path that --requirements has in a copy."""
     from batchgang.local import isolation
     from batchgang.submit.data import make_room
-    from batchgang.submit.folder import list_folder
-    from batchgang.submit.plan import command_warnings, requirements_in_upload
+    from batchgang.submit.describe import command_warnings
+    from batchgang.submit.folder import list_folder, requirements_in_upload
     from batchgang.submit.spec import JobSpec
 
     rehearsal, console, timeout_s = job.rehearsal, program.console, job.options.transfer_timeout

@@ -12,15 +12,12 @@ from batchgang.cli_options import (
     ClusterOption,
     JobFileOption,
     RegionOption,
+    flag,
     given_flags,
     with_job_options,
 )
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import report_option
-
-
-def _option(flag: str, metavar: str | None, about: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=about, show_default=False)
 
 
 @with_job_options
@@ -32,31 +29,31 @@ def submit(
     ] = None,
     file: JobFileOption = None,
     like: Annotated[
-        str | None, _option("--like", "JOB", "Run that job again, with what is given here changed.")
+        str | None, flag("--like", "JOB", "Run that job again, with what is given here changed.")
     ] = None,
     new_code: Annotated[
-        bool, _option("--new-code", None, "With --like: send this folder, not that job's code.")
+        bool, flag("--new-code", None, "With --like: send this folder, not that job's code.")
     ] = False,
     fleet: Annotated[
-        str | None, _option("--fleet", "NAME", "Where it runs. Default: the only fleet.")
+        str | None, flag("--fleet", "NAME", "Where it runs. Default: the only fleet.")
     ] = None,
     nodes: Annotated[
-        int, _option("--nodes", "N", "How many nodes train. Default: #SBATCH's, else 1.")
+        int, flag("--nodes", "N", "How many nodes train. Default: #SBATCH's, else 1.")
     ] = 1,
     name: Annotated[
-        str | None, _option("--name", "NAME", "The job's name. Default: the script's.")
+        str | None, flag("--name", "NAME", "The job's name. Default: the script's.")
     ] = None,
     env: Annotated[
         list[str] | None,
-        _option("--env", "NAME=VALUE", "A variable for the ranks; NAME alone copies this shell's."),
+        flag("--env", "NAME=VALUE", "A variable for the ranks; NAME alone copies this shell's."),
     ] = None,
     secret: Annotated[
         list[str] | None,
-        _option("--secret", "NAME=ID", "A variable that each node reads from Secrets Manager."),
+        flag("--secret", "NAME=ID", "A variable that each node reads from Secrets Manager."),
     ] = None,
     requirements: Annotated[
         str | None,
-        _option(
+        flag(
             "--requirements",
             "FILE",
             "A requirements file or pyproject.toml that each node installs.",
@@ -64,38 +61,38 @@ def submit(
     ] = None,
     image: Annotated[
         str | None,
-        _option("--image", "URI", "An image that holds batchgang-node. Default: the fleet's."),
+        flag("--image", "URI", "An image that holds batchgang-node. Default: the fleet's."),
     ] = None,
     timeout: Annotated[
         str | None,
-        _option(
+        flag(
             "--timeout", "TIME", "End an attempt after 3600, 90m, 12h or 2d. Default: the fleet's."
         ),
     ] = None,
     max_cost: Annotated[
         str | None,
-        _option("--max-cost", "USD", "Stop in time to save before all attempts cost this much."),
+        flag("--max-cost", "USD", "Stop in time to save before all attempts cost this much."),
     ] = None,
     after: Annotated[
         list[str] | None,
-        _option("--after", "JOB", "Wait for that job, and run only if it succeeds. Repeatable."),
+        flag("--after", "JOB", "Wait for that job, and run only if it succeeds. Repeatable."),
     ] = None,
     retries: Annotated[
-        int, _option("--retries", "N", "Further attempts after a bad node, 0 to 9. Default: 1.")
+        int, flag("--retries", "N", "Further attempts after a bad node, 0 to 9. Default: 1.")
     ] = 1,
     resume: Annotated[
-        str | None, _option("--resume", "JOB", "Use the checkpoint folder of a job that has ended.")
+        str | None, flag("--resume", "JOB", "Use the checkpoint folder of a job that has ended.")
     ] = None,
     from_job: Annotated[
-        str | None, _option("--from", "JOB", "Start from a copy of an ended job's checkpoints.")
+        str | None, flag("--from", "JOB", "Start from a copy of an ended job's checkpoints.")
     ] = None,
-    tag: Annotated[list[str] | None, _option("--tag", "KEY=VALUE", "A tag for the job.")] = None,
+    tag: Annotated[list[str] | None, flag("--tag", "KEY=VALUE", "A tag for the job.")] = None,
     no_upload: Annotated[
-        bool, _option("--no-upload", None, "Send no folder: the code is in the image or /shared.")
+        bool, flag("--no-upload", None, "Send no folder: the code is in the image or /shared.")
     ] = False,
-    detach: Annotated[bool, _option("--detach", None, "Print the job's id and return.")] = False,
+    detach: Annotated[bool, flag("--detach", None, "Print the job's id and return.")] = False,
     dry_run: Annotated[
-        bool, _option("--dry-run", None, "Print what would be sent, as JSON, and send nothing.")
+        bool, flag("--dry-run", None, "Print what would be sent, as JSON, and send nothing.")
     ] = False,
     cluster: ClusterOption = None,
     region: RegionOption = None,
@@ -125,7 +122,7 @@ def submit(
     )
     if chosen.get("new_code") and "like" not in chosen:
         raise ConfigError("--new-code is for --like", "Leave it out: this folder is sent anyway.")
-    if detach and flags["report"]:
+    if detach and chosen.get("report"):
         advice = "Once the job has ended, `batchgang report --json` prints it."
         raise ConfigError("--report is written at the job's end, which --detach skips", advice)
 

@@ -12,7 +12,7 @@ from batchgang.notices import Notices
 from batchgang.submit.arguments import JOB_OUTPUTS
 from batchgang.submit.chaining import all_before, find_source, jobs_to_wait_for
 from batchgang.submit.defaults import with_commands_defaults
-from batchgang.submit.git_commit import git_commit
+from batchgang.submit.git import git_commit
 from batchgang.submit.like import StoredCode, like
 from batchgang.submit.resume import continuing
 from batchgang.submit.settings import Settings

@@ -117,6 +117,22 @@ def list_upload(folder: Path, links: Mapping[str, str]) -> Listing:
     return Listing(root, sorted(entries, key=lambda entry: entry.name), {}, links)
 
 
+def requirements_in_upload(file: str | None, listing: Listing | None) -> str | None:
+    """Returns its path in the upload. Raises ConfigError if it is not there."""
+    if file is None or listing is None:
+        return None
+    path = listing.root / file
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long)
+        raise ConfigError(f"--requirements is {file[:200]!r}, which is not a file")
+    name = Path(os.path.relpath(path.parent.resolve() / path.name, listing.root)).as_posix()
+    if not listing.holds(name):
+        raise ConfigError(
+            f"--requirements is {file!r}, which is not in the upload",
+            f"Keep it in the working folder; if it is ignored, add !{path.name} to {OWN_FILE}.",
+        )
+    return name
+
+
 def unreadable(path: object, error: OSError) -> ConfigError:
     return ConfigError(
         f"cannot upload {path}: {error.strerror or 'it shrank while it was read'}",

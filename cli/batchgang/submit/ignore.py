@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from batchgang.submit.git import ask_git
 from batchgang_infra.config.text_files import SAVE_AS_UTF_8, read_text
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.kinds_of_files import (
@@ -21,7 +21,6 @@ from batchgang_runtime.model.kinds_of_files import (
 
 OWN_FILE = ".batchgangignore"
 _GIT_FILE = ".gitignore"
-_GIT_TIMEOUT_S = 20
 
 
 class Reason(Enum):
@@ -64,16 +63,16 @@ class IgnoreRules:
         if top is None:
             return cls(frozenset())
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        personal = _ask_git(root, "config", "-z", "--path", "core.excludesFile")
+        personal = ask_git(root, "config", "-z", "--path", "core.excludesFile")
         # In a worktree or submodule, .git is a file that says where the rest is.
-        excludes = _ask_git(top, "rev-parse", "--git-path", "info/exclude")
+        excludes = ask_git(top, "rev-parse", "--git-path", "info/exclude")
         files = [
             Path(personal[0]) if personal else config / "git/ignore",
             top / (excludes[0].removesuffix("\n") if excludes else ".git/info/exclude"),
         ]
         tracked = {
             (root / part).as_posix()
-            for name in _ask_git(root, "ls-files", "-z", "-ci", "--exclude-standard")
+            for name in ask_git(root, "ls-files", "-z", "-ci", "--exclude-standard")
             for part in (Path(name), *Path(name).parents)
         }
         rules = cls(frozenset(tracked), tuple(r for file in files for r in _read(file, top)))
@@ -170,18 +169,3 @@ def _parse(number: int, line: str, folder: Path, is_own: bool) -> list[_Rule]:
         for each in parsed
         if each.regex and each.include is not None
     ]
-
-
-def _ask_git(folder: Path, *words: str) -> list[str]:
-    """Nothing where git is missing or refuses: the ignore files alone then decide."""
-    try:
-        done = subprocess.run(
-            ["git", "-c", "core.fsmonitor=false", *words],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_GIT_TIMEOUT_S,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    return [os.fsdecode(name) for name in done.stdout.split(b"\0") if name]

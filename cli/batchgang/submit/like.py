@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from botocore.exceptions import ClientError
+from s3transfer.exceptions import RetriesExceededError
 
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.errors import error_code
@@ -106,5 +107,8 @@ def _fetch_code(aws: Aws, job: Job, key: str, folder: Path) -> None:
         if error_code(error) not in ("404", "NoSuchKey", "InvalidObjectState"):
             raise
         raise ConfigError(f"the code of job {job.short_id} is no longer in S3", _NEW_CODE) from None
+    except RetriesExceededError:
+        advice = "Check your network, and try again."
+        raise ConfigError(f"the download of job {job.short_id}'s code broke off", advice) from None
     except TransferError as error:
         raise ConfigError(f"job {job.short_id}: {error}", _NEW_CODE) from None

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import re
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +17,15 @@ from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.submit.claims import SharedFolder
 from batchgang.submit.data import check_data, make_room
+from batchgang.submit.describe import (
+    checkpoints_warning,
+    command_warnings,
+    describe_gang,
+    describe_hold,
+    describe_spares,
+    hold_warning,
+    lost_progress_warning,
+)
 from batchgang.submit.features import (
     Features,
     image_features,
@@ -27,8 +34,7 @@ from batchgang.submit.features import (
     needed_features,
     refuse_missing_features,
 )
-from batchgang.submit.folder import Listing, list_folder, list_upload
-from batchgang.submit.ignore import OWN_FILE
+from batchgang.submit.folder import Listing, list_folder, list_upload, requirements_in_upload
 from batchgang.submit.launch_line import Upload, settle_launch_line
 from batchgang.submit.limits import tell_of_the_block, with_limits
 from batchgang.submit.request import definition_with_image, submit_request
@@ -47,10 +53,8 @@ from batchgang_infra.names import CLUSTER_TAG, FLEET_TAG, JOBS_PREFIX
 from batchgang_runtime.launchers.uv_run import Packages, plan_packages, uses_uv_itself
 from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
-from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JobFile, JobPlace
 from batchgang_runtime.model.options import VARIABLES, resolve_options
-from batchgang_runtime.model.phrases import count, duration
 from batchgang_runtime.model.variables import CHECKPOINT_DIR
 
 if TYPE_CHECKING:
@@ -151,9 +155,9 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     warnings = [
         *(command_warnings(spec, listing, made) if listing else []),
         *unexpanded_warnings(spec.command, spec.env),
-        _checkpoints_warning(cluster, job_file, options.checkpoints),
-        _lost_progress_warning(cluster, size, options.checkpoints),
-        _hold_warning(cluster, options.hold_on_failure),
+        checkpoints_warning(cluster, job_file, options.checkpoints),
+        lost_progress_warning(cluster, size, options.checkpoints),
+        hold_warning(cluster, options.hold_on_failure),
         lost_files_warning(spec, options, features, fleet.name),
     ]
     for warning in filter(None, warnings):
@@ -232,111 +236,3 @@ def _check_folders(
     shared = SharedFolder(cluster, folder, place.url, before)
     shared.require_free(aws)
     return shared
-
-
-def _checkpoints_warning(cluster: Cluster, file: JobFile, own: str | None) -> str | None:
-    if own and cluster.shared == "none":
-        return (
-            f"cluster {cluster.name} has no /shared, so each node has its own {own}, and neither "
-            "another attempt nor --resume will find it. Add a file system under [shared] in "
-            "batchgang.toml"
-        )
-    if own and own in file.links and chosen_folder(file, own) != file.links[own]:
-        return (
-            f"{own} is a link to {file.links[own]}, but --checkpoints makes it lead to the job's "
-            f"checkpoint folder. To keep it, add --env {CHECKPOINT_DIR}={file.links[own]}"
-        )
-    return None
-
-
-def describe_gang(fleet: FleetInfo, nodes: int, usd_per_node_hour: float | None) -> str:
-    gpus = count(nodes * fleet.gpus, "GPU") if fleet.gpus else "no GPUs"
-    facts = [f"{count(nodes, 'node')} of {fleet.instance_type}", gpus]
-    facts.append("EFA" if fleet.efas else "TCP")
-    if fleet.reservation:
-        facts.append("reserved capacity")
-    if usd_per_node_hour is not None:
-        facts.append(f"${nodes * usd_per_node_hour:,.2f} per hour on demand")
-    return f"fleet {fleet.name}: {', '.join(facts)}"
-
-
-def describe_spares(size: GangSize, usd_per_node_hour: float | None) -> str:
-    share = f"{size.spares / size.wanted:.0%} more"
-    if usd_per_node_hour is None:
-        return f"{count(size.spares, 'spare')} will stand by, and cost {share}"
-    return (
-        f"{count(size.spares, 'spare')} will stand by, for ${size.spares * usd_per_node_hour:,.2f} "
-        f"per hour ({share}): ${size.total * usd_per_node_hour:,.2f} in all"
-    )
-
-
-def describe_hold(nodes: int, hold_s: float, usd_per_node_hour: float | None) -> str:
-    node_hours = nodes * hold_s / 3600
-    cost = f"{node_hours:.3g} node-hours"
-    if usd_per_node_hour is not None:
-        cost = f"${max(node_hours * usd_per_node_hour, 0.01):,.2f}"
-    return f"after a failure its nodes are held for {duration(hold_s)}, which costs up to {cost}"
-
-
-def _hold_warning(cluster: Cluster, hold_s: float) -> str | None:
-    if not hold_s or cluster.shell_policy:
-        return None
-    return (
-        f"cluster {cluster.name} allows no `batchgang shell`, so --hold-on-failure may be of no "
-        "use. Set shell = true under [access] in batchgang.toml, and run `cdk deploy --all`"
-    )
-
-
-def _lost_progress_warning(cluster: Cluster, size: GangSize, own: str | None) -> str | None:
-    if not size.is_flexible or (own and cluster.shared == "none"):  # which has its own warning
-        return None
-    if cluster.shared == "none":
-        return (
-            f"cluster {cluster.name} has no /shared, so a lost node's checkpoints go with it, "
-            "unless the script keeps them in S3"
-        )
-    if not own:
-        return (
-            "after a lost node the script starts again. Unless it saves to "
-            f"${CHECKPOINT_DIR}, /shared or S3, name its checkpoint folder with --checkpoints"
-        )
-    return None
-
-
-def command_warnings(spec: JobSpec, listing: Listing, made: Sequence[str] = ()) -> list[str]:
-    """For paths that the nodes will not find. The image may hold them, so none is an error.
-
-    `made` are the folders that a node fills before the command starts.
-    """
-    warnings = []
-    for position, word in enumerate(spec.command):
-        path = word.partition("=")[2] if word.startswith("-") else word
-        if not re.fullmatch(r"[\w./-]{1,200}", path) or not path.strip("./"):
-            continue
-        is_script = position <= 1 and path.endswith((".py", ".sh"))
-        if Path(path).is_absolute():
-            if Path(path).is_relative_to(listing.root):
-                warnings.append(f"{path} is a path on this machine: make it relative")
-        elif position == 0 and "/" not in path:
-            continue  # found on the PATH
-        elif listing.leads_to_a_mount(path) or any(map(Path(path).is_relative_to, made)):
-            continue
-        elif (is_script or os.path.lexists(listing.root / path)) and not listing.holds(path):
-            warnings.append(f"the command names {path}, which is not in the upload")
-    return warnings
-
-
-def requirements_in_upload(file: str | None, listing: Listing | None) -> str | None:
-    """Returns its path in the upload. Raises ConfigError if it is not there."""
-    if file is None or listing is None:
-        return None
-    path = listing.root / file
-    if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long)
-        raise ConfigError(f"--requirements is {file[:200]!r}, which is not a file")
-    name = Path(os.path.relpath(path.parent.resolve() / path.name, listing.root)).as_posix()
-    if not listing.holds(name):
-        raise ConfigError(
-            f"--requirements is {file!r}, which is not in the upload",
-            f"Keep it in the working folder; if it is ignored, add !{path.name} to {OWN_FILE}.",
-        )
-    return name

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,7 @@ from batchgang.cli_options import (
     JsonOption,
     LastAttempt,
     RegionOption,
+    flag,
     was_given,
 )
 from batchgang_runtime.model.errors import ConfigError
@@ -35,17 +36,13 @@ def _opened(name: str | None, region: str | None) -> Iterator[tuple["Aws", "Clus
         yield open_cluster(name, region)
 
 
-def _option(flag: str, metavar: str, about: str, **limits: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=about, show_default=False, **limits)
-
-
 def ls(
     fleet: Annotated[str | None, typer.Option(metavar="NAME", help="Only this fleet's.")] = None,
     mine: Annotated[bool, typer.Option("--mine", help="Only yours.")] = False,
-    user: Annotated[str | None, _option("--user", "NAME", "Only this user's.")] = None,
+    user: Annotated[str | None, flag("--user", "NAME", "Only this user's.")] = None,
     states: Annotated[
         list[str] | None,
-        _option(
+        flag(
             "--status",
             "STATE",
             "Only queued, running, succeeded, failed, cancelled, timed-out or stopped ones. "
@@ -53,15 +50,15 @@ def ls(
         ),
     ] = None,
     tag: Annotated[
-        list[str] | None, _option("--tag", "KEY[=VALUE]", "Only those with this tag. Repeatable.")
+        list[str] | None, flag("--tag", "KEY[=VALUE]", "Only those with this tag. Repeatable.")
     ] = None,
     since: Annotated[
         str | None,
-        _option("--since", "TIME", "All that had not ended by then: 2h, 7d or a date."),
+        flag("--since", "TIME", "All that had not ended by then: 2h, 7d or a date."),
     ] = None,
     limit: Annotated[
         int,
-        _option(
+        flag(
             "--limit",
             "N",
             "How many ended jobs to list. Default: 20, or all with --since.",
@@ -116,10 +113,10 @@ def logs(
         int | None, typer.Option(min=1, metavar="A", help="Only this attempt.")
     ] = None,
     tail: Annotated[
-        int | None, _option("--tail", "N", "Only the last N lines.", min=0, max=1_000_000)
+        int | None, flag("--tail", "N", "Only the last N lines.", min=0, max=1_000_000)
     ] = None,
     since: Annotated[
-        str | None, _option("--since", "TIME", "Only later lines: 10m, 2h, or a date and time.")
+        str | None, flag("--since", "TIME", "Only later lines: 10m, 2h, or a date and time.")
     ] = None,
     timestamps: Annotated[
         bool, typer.Option("--timestamps", "-t", help="Put its time before each line.")
@@ -172,7 +169,7 @@ def cancel(
     ] = None,
     tag: Annotated[
         list[str] | None,
-        _option("--tag", "KEY[=VALUE]", "All your unfinished jobs with this tag. Repeatable."),
+        flag("--tag", "KEY[=VALUE]", "All your unfinished jobs with this tag. Repeatable."),
     ] = None,
     cluster: ClusterOption = None,
     region: RegionOption = None,

@@ -21,7 +21,7 @@ from batchgang_runtime.protocol.spares import Retire
 from batchgang_runtime.system.program import Program
 from batchgang_runtime.system.tasks import now
 
-_REPORT_HEAD_START_S = 10.0  # one that is stuck must not use up the time until Batch's SIGKILL
+_REPORT_HEAD_START_S = 10.0  # a stuck upload of it must not use up the time until Batch's SIGKILL
 
 
 class Closing:
@@ -90,25 +90,25 @@ class Closing:
         nodes = len(gang) or job.size.wanted
         return Report(
             judge_job(verdict, history, {**self._uploads_of_leavers(), **uploads}),
-            check.summary if check else None,
-            job.run_id,
-            job.hello.attempt,
-            nodes,
-            nodes * progress.gang.own.ranks_per_node,
-            check.bench if check else None,
-            generation.tally.restarts,
-            stacks_for_report(verdict, generation.record()),
-            dict(progress.startup_s),
-            tuple(self._program.console.warnings),
-            tuple(history.recoveries),
-            gang,
-            tuple(history.retired),
-            self._live.stragglers,
-            self._live.timeline(),
+            check=check.summary if check else None,
+            job_id=job.run_id,
+            attempt=job.hello.attempt,
+            nodes=nodes,
+            world_size=nodes * progress.gang.own.ranks_per_node,
+            bench=check.bench if check else None,
+            restarts=generation.tally.restarts,
+            stacks=stacks_for_report(verdict, generation.record()),
+            startup=dict(progress.startup_s),
+            warnings=tuple(self._program.console.warnings),
+            recoveries=tuple(history.recoveries),
+            gang=gang,
+            retired=tuple(history.retired),
+            stragglers=self._live.stragglers,
+            timeline=self._live.timeline(),
         )
 
     def _uploads_of_leavers(self) -> dict[int, Uploaded]:
-        """What they left behind. That an upload failed does not fail the job, and is told apart."""
+        """Returns what departed nodes left behind. Their failed uploads do not fail the job."""
         uploads = self._pool.departures.uploads.items()
         return {node: replace(each, problem=None) for node, each in uploads if each.left_behind}
 

@@ -24,7 +24,7 @@ class NextStart:
 
 
 class Recoveries:
-    """Decides on each, and keeps their record."""
+    """Runs on the main node. Decides what follows each failed start, and keeps the record."""
 
     def __init__(self, pool: Pool, checkpoints: Checkpoints, console: Console) -> None:
         self.restart_was_futile = False

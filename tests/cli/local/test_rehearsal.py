@@ -18,8 +18,7 @@ from batchgang.local.isolation import (
 )
 from batchgang.local.run_folder import earlier_checkpoints
 from batchgang.main import app
-from batchgang.submit.folder import list_folder
-from batchgang.submit.plan import requirements_in_upload
+from batchgang.submit.folder import list_folder, requirements_in_upload
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.variables import CHECKPOINT_DIR, OUTPUT_DIR
 from support.gang import NO_CHECK, PRINT_ENVIRONMENT, python, wait_until

@@ -11,8 +11,8 @@ from batchgang import notices as notices_module
 from batchgang.notices import Notices
 from batchgang.submit import folder as folder_module
 from batchgang.submit.archive import code_key, pack
+from batchgang.submit.describe import command_warnings
 from batchgang.submit.folder import list_folder
-from batchgang.submit.plan import command_warnings
 from batchgang.submit.spec import JobSpec
 from batchgang_runtime.model.errors import ConfigError
 

@@ -62,6 +62,7 @@ def test_an_old_cluster_refuses_new_options_and_runs_the_rest_as_before(as_relea
     assert refused.returncode == 78 and "would ignore --output, --data\n" in refused.stderr
     assert "deploy again" in refused.stderr
     assert "would ignore the key in --secret\n" in plan("--secret", "A=a:key::").stderr
+    assert "would ignore --max-cost\n" in plan("--max-cost", 50).stderr
     plain = plan("--secret", "A=arn:aws:secretsmanager:us-east-1:123456789012:secret:a-AbCdEf")
     assert (job_file(plain)["version"], job_file(plain)["links"]) == (1, {})
     assert plain.stderr.count("will not come back") == 1

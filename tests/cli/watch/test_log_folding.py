@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchgang.watch.logs.folding import Folder
+from batchgang.watch.logs.folding import RepeatedLines
 from batchgang.watch.logs.lines import LogLine
 from batchgang.watch.terminal import harmless
 
 
 def fold(*texts, step_ms=1):
-    folder, out = Folder(), []
+    folder, out = RepeatedLines(), []
     for n, text in enumerate(texts):
         out += folder.add(LogLine(n * step_ms, 1, n, text))
     return [each.text(name_nodes=True) for each in out + folder.release()]
@@ -78,7 +78,7 @@ def test_the_main_nodes_verdict_stays_whole():
 
 
 def test_only_a_bounded_number_of_lines_wait_behind_a_warning():
-    folder = Folder()
+    folder = RepeatedLines()
     assert folder.add(LogLine(0, 1, 0, "[rank 0] warning: first")) == []
     released = sum(len(folder.add(LogLine(0, 1, 0, "x" * 100_000))) for _ in range(200))
     assert released == 201

@@ -17,7 +17,7 @@ from batchgang.watch.jobs.record import NodeRun
 from batchgang.watch.logs import events
 from batchgang.watch.logs import reader as reader_module
 from batchgang.watch.logs.folding import Folder
-from batchgang.watch.logs.reader import LogReader, Pace
+from batchgang.watch.logs.reader import LogReader, RateLimiter
 from support.watched_jobs import a_job
 
 START_MS = 1_800_000_000_000
@@ -216,7 +216,7 @@ def test_an_ended_job_is_read_up_to_its_verdict(monkeypatch, code, last, late_s,
             cloud.deliver(0, START_MS, last)
 
     monkeypatch.setattr(events, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
-    monkeypatch.setattr(events, "Pace", lambda: SimpleNamespace(wait_for_turn=lambda: None))
+    monkeypatch.setattr(events, "RateLimiter", lambda: SimpleNamespace(wait_for_turn=lambda: None))
     monkeypatch.setattr(events, "load_job", lambda *_: job)
     cloud.describe_log_streams = lambda **_: {"logStreams": ["s0"]}
     aws = SimpleNamespace(logs=cloud)
@@ -249,7 +249,7 @@ def test_calls_are_paced_under_the_smallest_quota(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(reader_module, "time", clock)
-    pace, times = Pace(), []
+    pace, times = RateLimiter(), []
     for _ in range(40):
         pace.wait_for_turn()
         times.append(clock.now)

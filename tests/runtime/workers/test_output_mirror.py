@@ -237,6 +237,22 @@ def test_a_vanished_folder_takes_nothing_from_s3(mirror):
     assert mirror.stored == {"model": b"1"}
 
 
+def test_a_named_output_that_is_being_replaced_keeps_its_copy(mirror, tmp_path):
+    (out := tmp_path.resolve() / "out").mkdir()
+    (out / "model").write_bytes(b"1")
+    mirror.plan = OutputPlan((*mirror.plan.sources, Source(str(out), "out")))
+    mirror.write(outline=b"2")
+    mirror.run()
+    shutil.rmtree(out)
+    (mirror.folder / "outline").unlink()
+    mirror.run()
+    assert mirror.stored == {"out/model": b"1"}
+    out.mkdir()
+    (out / "newer").write_bytes(b"3")
+    mirror.run()
+    assert mirror.stored == {"out/newer": b"3"}
+
+
 def test_a_killed_round_is_neither_repeated_nor_forgotten(mirror):
     """The last round begins by killing the one that is under way."""
     mirror.write(done=b"1", draft=b"2")

@@ -101,7 +101,7 @@ def _weigh(job: Job, main: NodeRun, reported: Verdict | None) -> Verdict:
 
 def _awaited_retry(job: Job, main: NodeRun) -> bool:
     of_the_host = HOST_LOST in main.reason or bool(_HOST_FAULT.search(main.reason))
-    retryable = main.exit_code == EXIT_BAD_NODE or of_the_host
+    retryable = main.exit_code == EXIT_BAD_NODE or of_the_host or "CannotPull" in main.reason
     return retryable and main.attempt < job.most_attempts and job.reason not in main.reason
 
 
@@ -126,7 +126,7 @@ def _stopped_by_batch(job: Job, main: NodeRun) -> Verdict | None:
     if job.cancelled:
         when = "" if any(each.started_ms for each in job.attempts) else " before it started"
         return stopped(Cause.CANCELLED, f"the job was cancelled{when}", evidence=job.reason)
-    if job.lost_its_turn:
+    if job.dependency_failed:
         advice = f"See `batchgang status {job.depends_on[0]}`." * (len(job.depends_on) == 1)
         summary = "the job never ran, as a job that it waited for did not succeed"
         return stopped(Cause.EARLIER_JOB_FAILED, summary, advice)

@@ -105,12 +105,12 @@ def _command_without_secrets(words: Sequence[str]) -> list[str]:
 
 
 def _without_secret(name: str, value: str) -> str:
-    if _is_telling(name, value):
+    if _has_secret_name(name, value):
         return HIDDEN
-    value = _NAMED.sub(lambda f: f[1] + HIDDEN if _is_telling(f[1], f[2]) else f[0], value)
+    value = _NAMED.sub(lambda f: f[1] + HIDDEN if _has_secret_name(f[1], f[2]) else f[0], value)
     return _WELL_KNOWN.sub(HIDDEN, _IN_A_URL.sub(HIDDEN, value))
 
 
-def _is_telling(name: str, value: str) -> bool:
+def _has_secret_name(name: str, value: str) -> bool:
     name = name.rstrip("= ").replace("-", "_")
     return bool(TELLING_NAME.search(name)) and not _NUMBER.fullmatch(value)

@@ -20,7 +20,7 @@ def state_of(job: Job) -> str:
     if job.timed_out:
         return "timed-out"
     was_stopped = bool(job.attempts) and job.attempts[-1].exit_code == EXIT_STOPPED
-    return "stopped" if job.lost_its_turn or (was_stopped and job.place) else "failed"
+    return "stopped" if job.dependency_failed or (was_stopped and job.place) else "failed"
 
 
 def has_state(job: Job, wanted: frozenset[str]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import ParamSpec, TypeVar
 
-from batchgang.aws.errors import BOTO_ERRORS, explain, is_transient
+from batchgang.aws.errors import BOTO_ERRORS, diagnose, is_transient
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Patience:
                 if not is_transient(error) or time.monotonic() + pause_s > deadline:
                     raise
                 if self.tell and not failure:
-                    self.tell(explain(error).partition(": ")[0])
+                    self.tell(diagnose(error)[0])
             time.sleep(pause_s)
 
 

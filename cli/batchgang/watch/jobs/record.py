@@ -93,7 +93,7 @@ class Job:
         return self.status == "FAILED" and any(TIMED_OUT in each for each in reasons)
 
     @property
-    def lost_its_turn(self) -> bool:
+    def dependency_failed(self) -> bool:
         """Whether Batch failed it because a job that it waited for had failed."""
         return bool(self.depends_on) and not self.attempts and "depend" in self.reason.lower()
 

@@ -4,12 +4,10 @@ import json
 import secrets
 import time
 
-from botocore.exceptions import ClientError
-
-from batchgang.aws.errors import error_code
 from batchgang.aws.session import Aws
 from batchgang.watch.jobs.fetch import load_job
 from batchgang.watch.jobs.record import Job
+from batchgang.watch.jobs.stored import read_object
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.protocol.hangs import ANSWER_KEY, REQUEST_KEY
@@ -21,12 +19,13 @@ _POLLS_A_STATUS = 10
 
 def fetch_stacks(aws: Aws, job: Job, wait_s: float = WAIT_S) -> str:
     place = _place_of_running(job)
-    old = _answer(aws, place)
+    answer_key = place.prefix + ANSWER_KEY
+    old = read_object(aws, place, answer_key)
     aws.s3.put_object(
         Bucket=place.bucket, Key=place.prefix + REQUEST_KEY, Body=secrets.token_bytes(16)
     )
     deadline, polls = time.monotonic() + wait_s, 0
-    while (answer := _answer(aws, place)) in (old, None):
+    while (answer := read_object(aws, place, answer_key)) in (old, None):
         if time.monotonic() >= deadline:
             raise ConfigError(
                 f"job {job.short_id} did not answer within {wait_s:g} s",
@@ -55,12 +54,3 @@ def _place_of_running(job: Job) -> JobPlace:
             "Send SIGUSR1 to batchgang-node on any of its nodes: the main node prints the stacks.",
         )
     return job.place
-
-
-def _answer(aws: Aws, place: JobPlace) -> bytes | None:
-    try:
-        return aws.s3.get_object(Bucket=place.bucket, Key=place.prefix + ANSWER_KEY)["Body"].read()
-    except ClientError as error:
-        if error_code(error) == "NoSuchKey":
-            return None
-        raise

@@ -11,7 +11,7 @@ from batchgang.watch.jobs.fetch import load_job, poll_interval_s
 from batchgang.watch.jobs.patience import Patience
 from batchgang.watch.jobs.record import Job, NodeRun
 from batchgang.watch.logs.lines import LogLine
-from batchgang.watch.logs.reader import LogReader, Pace
+from batchgang.watch.logs.reader import LogReader, RateLimiter
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.model.verdict import EXIT_STOPPED
@@ -97,10 +97,10 @@ def _events(
     patience: Patience,
     warn: Callable[[str], None],
 ) -> Iterator[Event]:
-    attempt, pace, began = selection.attempt or 1, Pace(), time.monotonic()
+    attempt, limiter, began = selection.attempt or 1, RateLimiter(), time.monotonic()
     while True:
         reader = LogReader(
-            aws, job, attempt, patience, pace, warn, selection.since_ms - _VERDICT_MS
+            aws, job, attempt, patience, limiter, warn, selection.since_ms - _VERDICT_MS
         )
         while follow and not job.attempt_has_ended(attempt):
             reader.add(job, selection.runs(job, attempt))

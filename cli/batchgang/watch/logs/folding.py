@@ -50,7 +50,7 @@ class _Repeats:
     times_said: Counter[int] = field(default_factory=Counter)
 
 
-class Folder:
+class RepeatedLines:
     """Lines come out in the order in which they went in. Those behind a warning wait with it."""
 
     def __init__(self, main_node: int = 0) -> None:

@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import Enum
 
 from batchgang.watch.jobs.record import Job
-from batchgang.watch.logs.folding import Folded, Folder
+from batchgang.watch.logs.folding import Folded, RepeatedLines
 from batchgang.watch.logs.lines import LogLine, split_tag
 from batchgang.watch.terminal import Terminal
 from batchgang_runtime.model import tags
@@ -29,7 +29,7 @@ class LogPrinter:
     ) -> None:
         self._terminal, self._style, self._timestamps = terminal, style, timestamps
         self._name_nodes = job.nodes > 1
-        self._folder = Folder(job.main_node)
+        self._repeats = RepeatedLines(job.main_node)
         self.lines = 0
         self.verdicts: dict[int, list[str]] = {}  # what LIKE_LOCAL left out, by node
 
@@ -40,10 +40,10 @@ class LogPrinter:
         elif self._style is Style.RAW:
             self._print([Folded(line)])
         elif self._style is Style.FOLDED or not self._leave_out(line):
-            self._print(self._folder.add(line))
+            self._print(self._repeats.add(line))
 
     def flush(self, until_ms: float = float("inf")) -> None:
-        self._print(self._folder.release(until_ms))
+        self._print(self._repeats.release(until_ms))
         self._terminal.flush()
 
     def _leave_out(self, line: LogLine) -> bool:
@@ -60,7 +60,8 @@ class LogPrinter:
     def _print(self, ready: list[Folded]) -> None:
         for folded in ready:
             text = folded.text(self._name_nodes)
-            is_ours = self._style is Style.LIKE_LOCAL and text.startswith("[batchgang")
+            kind = split_tag(folded.line.text)[0]
+            is_ours = self._style is Style.LIKE_LOCAL and kind in ("batchgang", "batchgang node")
             if self._timestamps:
                 time = datetime.fromtimestamp(folded.line.time_ms / 1000).astimezone()
                 text = f"{time.isoformat(timespec='milliseconds')} {text}"

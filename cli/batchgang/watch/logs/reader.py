@@ -24,7 +24,7 @@ _HELD_BACK_MS = 6000  # Docker sends a container's lines every 5 s
 _SWEEP_EVERY_MS = 300_000
 
 
-class Pace:
+class RateLimiter:
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_CALLS_PER_SECOND)
 
@@ -41,13 +41,13 @@ class LogReader:
         job: Job,
         attempt: int,
         patience: Patience,
-        pace: Pace,
+        limiter: RateLimiter,
         warn: Callable[[str], None],
         since_ms: int = 0,
     ) -> None:
         self._since_ms = max(since_ms, 0)
         self._aws, self._job, self._attempt = aws, job, attempt
-        self._patience, self._pace, self._warn = patience, pace, warn
+        self._patience, self._limiter, self._warn = patience, limiter, warn
         self._has_warned = False
         self._cursors: dict[str, Cursor] = {}
         self._began_ms: int | None = None
@@ -68,7 +68,7 @@ class LogReader:
         silent = [each.stream for each in self._cursors.values() if each.newest_ms is None]
         if not silent:
             return False
-        self._pace.wait_for_turn()
+        self._limiter.wait_for_turn()
         try:
             found = self._aws.logs.describe_log_streams(
                 logGroupName=self._job.log_group, logStreamNamePrefix=silent[-1], limit=1
@@ -183,7 +183,7 @@ class LogReader:
             )
 
     def _page(self, request: dict[str, Any]) -> dict[str, Any]:
-        self._pace.wait_for_turn()
+        self._limiter.wait_for_turn()
         page: dict[str, Any] = dict(
             self._patience.call(self._aws.logs.filter_log_events, **request)
         )

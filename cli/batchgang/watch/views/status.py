@@ -14,6 +14,7 @@ from batchgang.watch.explain.startup import describe_startup, startup_seconds
 from batchgang.watch.explain.states import state_of
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import usage
+from batchgang.watch.jobs.attempt_folders import output_folders
 from batchgang.watch.jobs.checkpoints import checkpoint_folder, own_folder
 from batchgang.watch.jobs.find import fleet_of
 from batchgang.watch.jobs.lineups import stored_lineup
@@ -85,7 +86,11 @@ def _request(aws: Aws, job: Job) -> Request | None:
 def _lineup(aws: Aws, job: Job) -> Lineup | None:
     if job.status != "RUNNING" or not job.place or not job.size.is_flexible:
         return None
-    return stored_lineup(aws, job.place, job.attempt)
+    try:
+        folder = output_folders(aws, job).get(job.attempt, job.attempt)
+        return stored_lineup(aws, job.place, folder)
+    except ClientError:  # the status can do without it
+        return None
 
 
 def _live(aws: Aws, job: Job) -> Reading | None:

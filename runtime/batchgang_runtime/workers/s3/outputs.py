@@ -138,10 +138,13 @@ class _Round:
         known = [each for each in wanted if each.path and each.is_known()]
         self._apply([each for each in wanted if not each.is_known()])
         if self._is_last:
-            self._apply(self._changed_in_silence(known))
+            self._apply(self._changed_by_checksum(known))
         # Only now, so that an old checkpoint outlives a failed upload of the one that replaced it.
         if self._scan.is_whole and not self._scan.faults and not self._has_gaps:
-            self._delete(self._ledger.stamps.keys() - (each.key for each in wanted))
+            gone = self._ledger.stamps.keys() - (each.key for each in wanted)
+            # A script may be between `rm -r out` and `mv new out`, and S3 has the only copy.
+            spared = tuple(f"{self._prefix}{key_of(name)}/" for name in self._scan.missing)
+            self._delete({key for key in gone if not f"{key}/".startswith(spared)})
         if self._is_last and was_killed and not self._problem:
             Store(self._bucket).abort_uploads(self._prefix)
         return self._problem
@@ -162,7 +165,7 @@ class _Round:
             return False
         return True
 
-    def _changed_in_silence(self, files: Sequence[_Change]) -> list[_Change]:
+    def _changed_by_checksum(self, files: Sequence[_Change]) -> list[_Change]:
         """A write through a memory map moves neither size nor time, so only the content tells."""
         changed, buffer = [], memoryview(bytearray(_READ_BYTES))
         progress = Progress("comparing the outputs with S3", sum(each.size for each in files))

@@ -47,6 +47,7 @@ class Scan:
     links: dict[str, str] = field(default_factory=dict)  # their relative targets
     faults: dict[str, str] = field(default_factory=dict)  # why an output cannot be uploaded
     is_whole: bool = True  # if not, a file that it lacks may only have moved
+    missing: list[str] = field(default_factory=list)  # named outputs that are not there at all
     _left_behind: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
 
     def note_error(self, name: str, error: OSError, was_asked_for: bool) -> None:
@@ -116,6 +117,8 @@ def _scan_source(scan: Scan, source: Source, skipped: set[str]) -> None:
             _add(scan, source.name, source.path, True)
         elif not source.name:  # the output folder itself has gone
             scan.is_whole = False
+        else:
+            scan.missing.append(source.name)
         return
     for name, entry, facts in _walk(source.path, lambda each: each.path not in skipped, on_error):
         output_name = os.path.join(source.name, name)
