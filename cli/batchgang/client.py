@@ -117,7 +117,7 @@ class Client:
             "like": like,
             "new_code": new_code or None,
             "after": ([after] if isinstance(after, str) else list(after)) or None,
-            "max_cost": None if max_cost is None else parse_dollars(str(max_cost)),
+            "max_cost": None if max_cost is None else parse_dollars(f"{max_cost:f}"),
             **_changed(options or JobOptions()),
         }
         settings = {key: value for key, value in given.items() if value is not None}

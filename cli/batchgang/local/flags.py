@@ -26,7 +26,7 @@ _SHOWN = {
 }
 _IGNORED = (
     *("fleet", "name", "image", "timeout", "max_cost", "after", "retries", "tag"),
-    *("cluster", "region", "no_upload", "new_code"),
+    *("cluster", "region", "no_upload", "new_code", "without"),
 )
 _REFUSED = {
     "detach": "Leave it out: a local job lasts as long as this command.",
@@ -34,7 +34,7 @@ _REFUSED = {
     "like": "`batchgang status JOB` shows that job's command and options.",
 }
 _SWITCHES = ("isolate", "share_gpu", "no_upload", "new_code", "detach", "dry_run")
-_REPEATED = ("env", "secret", "tag", "after")
+_REPEATED = ("env", "secret", "tag", "after", "without")
 
 
 @dataclass(frozen=True)

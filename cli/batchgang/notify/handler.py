@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -11,8 +12,10 @@ from batchgang.aws.session import Aws
 from batchgang.notify.message import Message, of_a_blockage, of_an_end
 from batchgang.watch.api import ending
 from batchgang.watch.explain.ending import attempt_verdict
+from batchgang.watch.explain.secrets import hidden, secrets_in
 from batchgang.watch.jobs.fetch import load_job
 from batchgang.watch.jobs.record import SHARED_JOB, Job, read_job
+from batchgang.watch.jobs.stored import stored_job_file
 from batchgang_infra.names import CLUSTER_VARIABLE, NOTICES_PREFIX, TOPICS_VARIABLE
 from batchgang_runtime.model.verdict import Verdict
 
@@ -31,7 +34,10 @@ def handle(event: Mapping[str, Any], context: Any) -> None:
     else:
         described = load_job(aws, job.id)  # with its nodes, but it may lag behind the event
         job = described if described.has_ended else job
-        kind, message = "end", of_an_end(job, _verdict(aws, job), cluster, aws.region)
+        kind, message = (
+            "end",
+            of_an_end(job, _without_secrets(aws, job, _verdict(aws, job)), cluster, aws.region),
+        )
     for number, topic in enumerate(os.environ[TOPICS_VARIABLE].split()):
         _send_once(aws, topic, message, marker_key(job.id, kind, number), context.aws_request_id)
 
@@ -47,6 +53,15 @@ def _verdict(aws: Aws, job: Job) -> Verdict:
         if not is_denied(error):
             raise
         return attempt_verdict(job, job.attempt, None)
+
+
+def _without_secrets(aws: Aws, job: Job, verdict: Verdict) -> Verdict:
+    """An error often quotes the command's arguments."""
+    try:
+        file = stored_job_file(aws, job)
+    except (ClientError, ValueError):  # the message matters more
+        return verdict
+    return replace(verdict, summary=hidden(verdict.summary, secrets_in(file.command, file.env)))
 
 
 def _send_once(aws: Aws, topic: str, message: Message, key: str, request_id: str) -> None:

@@ -81,7 +81,7 @@ def jobs_to_wait_for(aws: Aws, jobs: Sequence[Job], notices: Notices) -> tuple[s
             why = verdict.summary if verdict else "it has been cancelled"
             raise ConfigError(
                 f"this job would never run, as {named} did not succeed: {why}",
-                "Give --after another job.",
+                "Give --after another job. With --like, --without after drops that job's own.",
             )
         if verdict:
             notices.say(f"{named} has already succeeded, so there is no need to wait for it")

@@ -34,6 +34,10 @@ def submit(
     new_code: Annotated[
         bool, flag("--new-code", None, "With --like: send this folder, not that job's code.")
     ] = False,
+    without: Annotated[
+        list[str] | None,
+        flag("--without", "OPTION", "With --like: drop that job's option, such as after or data."),
+    ] = None,
     fleet: Annotated[
         str | None, flag("--fleet", "NAME", "Where it runs. Default: the only fleet.")
     ] = None,
@@ -109,19 +113,20 @@ def submit(
     from batchgang.submit.compose import compose_job
     from batchgang.submit.job_toml import read_job_toml
     from batchgang.submit.run import run_submit, show_plan
-    from batchgang.submit.settings import from_flags, merged
+    from batchgang.submit.settings import from_flags, merged, under_the_shells_cluster
     from batchgang.submit.spec import JobSpec
 
     given = given_flags(context, renamed={"from_job": "from"})
     in_file = read_job_toml(Path(given.pop("file"))) if file is not None else {}
+    in_file = under_the_shells_cluster(in_file, os.environ)
     chosen = {**in_file, **given}
     cluster, region, detach = (
         chosen.get("cluster"),
         chosen.get("region"),
         bool(chosen.get("detach")),
     )
-    if chosen.get("new_code") and "like" not in chosen:
-        raise ConfigError("--new-code is for --like", "Leave it out: this folder is sent anyway.")
+    if (chosen.get("new_code") or chosen.get("without")) and "like" not in chosen:
+        raise ConfigError("--new-code and --without are for --like", "Name the job to run again.")
     if detach and chosen.get("report"):
         advice = "Once the job has ended, `batchgang report --json` prints it."
         raise ConfigError("--report is written at the job's end, which --detach skips", advice)

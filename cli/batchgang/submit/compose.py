@@ -24,7 +24,7 @@ from batchgang_runtime.arguments import require_command
 # job.json has the first three. The others are about one run of the command, and not the job.
 _NOT_OPTIONS = (
     *("command", "env", "secret"),
-    *("like", "new_code", "detach", "dry_run", "report", "cluster", "region"),
+    *("like", "new_code", "without", "detach", "dry_run", "report", "cluster", "region"),
 )
 
 

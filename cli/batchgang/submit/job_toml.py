@@ -21,7 +21,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import MOST_NODES, OPTIONS, Option, Parser, duration
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(\\.|[^"\\])*\"""", re.DOTALL)
-_FOR_A_SHELL = re.compile(r"[|&;<>`]|\$\(|(?<!\S)#|\n(?![ \t]*(-|\n|$))")
+_FOR_A_SHELL = re.compile(r"[|&;<>`$]|(?<!\S)[#~]|\n(?![ \t]*(-|\n|$))")
 
 
 class _Float(float):
@@ -62,7 +62,7 @@ def _refuse_strayed_keys(given: Mapping[str, Any]) -> None:
     """TOML puts every line below [env] into that table, where it would be a variable."""
     for table in ("env", "secret", "tag"):
         for key in given[table] if isinstance(given.get(table), dict) else ():
-            if key in _Schema.model_fields:
+            if key.replace("-", "_") in _Schema.model_fields:
                 fix = (
                     "Move it above the first [table]. If it does belong here, write a list: "
                     f'{table} = ["{key}=..."]'
@@ -85,7 +85,12 @@ def _texts(value: Any) -> list[str]:
 
 
 def _pairs(value: Any) -> dict[str, str] | list[str]:
-    return {k: _text(v) for k, v in value.items()} if isinstance(value, dict) else _texts(value)
+    if not isinstance(value, dict):
+        return _texts(value)
+    for name, each in value.items():
+        if isinstance(each, list | dict):
+            raise ValueError(f"{name} must be one value; put a name that has a dot in quotes")
+    return {name: _text(each) for name, each in value.items()}
 
 
 def _parsed(parse: Parser, value: Any) -> Any:
@@ -137,7 +142,7 @@ _KEYS: dict[str, Any] = {
     "retries": (int, Field(default=None, ge=0, le=MAX_RETRIES)),
     "timeout": _read_by(lambda value: round(_parsed(duration(SHORTEST_TIMEOUT_S), value))),
     "max_cost": _read_by(partial(_parsed, dollars_in)),
-    "after": _read_by(_texts),
+    **dict.fromkeys(("after", "without"), _read_by(_texts)),
     **dict.fromkeys(("env", "secret", "tag"), _read_by(_pairs)),
     **dict.fromkeys(("fleet", "name", "requirements", "image", "cluster", "region"), (str, None)),
     **dict.fromkeys(("like", "resume", "from"), (str, None)),

@@ -16,13 +16,15 @@ from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.submit.settings import Settings, merged
 from batchgang.submit.upload import TRANSFER
-from batchgang.watch.explain.request import describe_commit, is_secret
+from batchgang.watch.explain.request import describe_commit
+from batchgang.watch.explain.secrets import secrets_in
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.jobs.stored import stored_job_file, stored_submission
 from batchgang.watch.jobs.submission import Submission
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.job_file import JobFile
+from batchgang_runtime.model.variables import CHECKPOINT_DIR
 from batchgang_runtime.protocol.files import TransferError
 from batchgang_runtime.system.unpack import unpack
 
@@ -42,10 +44,8 @@ def like(
     """Returns that job's settings with the changes, and its code unless they ask for other."""
     job = find_job(aws, cluster, changes["like"])
     submission, file = _recall(aws, job)
-    env = {name: file.env[name] for name in submission.variables if name in file.env}
-    earlier = {**submission.options, "command": file.command, "env": env, "secret": file.secrets}
-    settings = merged(earlier, changes)
-    _refuse_anothers_secrets(aws, job, settings["env"], changes.get("env", {}))
+    settings = merged(_inherited(job, submission, file, changes, notices), changes)
+    _refuse_anothers_secrets(aws, job, settings, changes)
 
     code, uses = None, "no upload"
     if settings.get("new_code"):
@@ -56,9 +56,8 @@ def like(
         code = StoredCode(folder, file.links, submission)
         uses = f"the code that it had ({submission.folder}{describe_commit(submission.git)})"
     notices.say(f"like job {job.short_id} ({job.name}), with {uses}")
-    for key in ("resume", "from"):
-        if key in settings and key not in changes:
-            notices.say(f"that job had --{key} {settings[key][:8]}, so this one has it too")
+    if "from" in settings and "from" not in changes:
+        notices.say(f"that job had --from {settings['from'][:8]}, so this one has it too")
     fleet = cluster.fleets.get(settings.get("fleet", ""))
     is_same_fleet = settings.get("fleet") == submission.options.get("fleet")
     if fleet and is_same_fleet and not settings.get("image") and fleet.image != submission.image:
@@ -85,14 +84,43 @@ def _recall(aws: Aws, job: Job) -> tuple[Submission, JobFile]:
     return submission, file
 
 
-def _refuse_anothers_secrets(
-    aws: Aws, job: Job, env: Mapping[str, str], given: Mapping[str, str]
-) -> None:
-    names = [name for name, value in env.items() if name not in given and is_secret(name, value)]
-    if names and job.user != caller(aws).name:
+def _inherited(
+    job: Job, submission: Submission, file: JobFile, changes: Settings, notices: Notices
+) -> Settings:
+    """Never that job's checkpoint folder, in which a new experiment would overwrite its work."""
+    env = {name: file.env[name] for name in submission.variables if name in file.env}
+    settings = {**submission.options, "command": file.command, "env": env, "secret": file.secrets}
+    had_a_folder = [settings.pop("resume", None), env.pop(CHECKPOINT_DIR, None)]
+    chooses_one = {"resume", "from"} & changes.keys() or CHECKPOINT_DIR in changes.get("env", {})
+    if any(had_a_folder) and not chooses_one:
+        notices.say(
+            "this job starts with an empty checkpoint folder. To go on in the one that job "
+            f"{job.short_id} used, add --resume {job.short_id}"
+        )
+    for name in changes.get("without", []):
+        key = name.lstrip("-").replace("-", "_")
+        if not settings.get(key):
+            had = ", ".join(each for each, value in settings.items() if value)
+            raise ConfigError(f"--without {name[:80]!r}: job {job.short_id} has only {had}")
+        del settings[key]
+    return settings
+
+
+def _refuse_anothers_secrets(aws: Aws, job: Job, settings: Settings, changes: Settings) -> None:
+    fixes = {
+        name: f"--env {name} or --secret {name}=ID"
+        for name, value in settings.get("env", {}).items()
+        if name not in changes.get("env", {}) and secrets_in([], {name: value})
+    }
+    if "command" not in changes and secrets_in(settings.get("command", []), {}):
+        fixes["command"] = "the whole command, after --"
+    if "setup" not in changes and secrets_in([settings.get("setup", "")], {}):
+        fixes["--setup"] = "--setup"
+    if fixes and job.user != caller(aws).name:
+        what, fix = next(iter(fixes.items()))
         raise ConfigError(
-            f"job {job.short_id} is not yours, and its {names[0]} looks like a secret",
-            f"Give your own, with --env {names[0]} or --secret {names[0]}=ID.",
+            f"job {job.short_id} is not yours, and its {what} seems to hold a secret",
+            f"Give your own, with {fix}.",
         )
 
 

@@ -113,4 +113,8 @@ def _with_its_checkpoints_option(
             f"job {job.short_id} had --checkpoints, but Batch does not say with which folder",
             "Give --checkpoints DIR again.",
         )
+    notices.say(
+        f"job {job.short_id} had no --checkpoints, so this one finds only what that job's script "
+        f"saved in ${CHECKPOINT_DIR}"
+    )
     return spec

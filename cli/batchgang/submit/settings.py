@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgang.submit.arguments import parse_dollars, parse_duration_s, parse_env, parse_pairs
+from batchgang_infra.names import CLUSTER_VARIABLE
 from batchgang_runtime.model.options import OPTIONS, read_options
 
 Settings = dict[str, Any]
@@ -55,6 +56,14 @@ def merged(base: Settings, changes: Settings) -> Settings:
             value = [*(e for e in settings.get(key, []) if _folder(e) not in folders), *value]
         settings[key] = value
     return settings
+
+
+def under_the_shells_cluster(in_file: Settings, environ: Mapping[str, str]) -> Settings:
+    """BATCHGANG_CLUSTER wins over a job file, whose region is then that of another cluster."""
+    named = environ.get(CLUSTER_VARIABLE, "").strip().lower()
+    if not named or in_file.get("cluster", named).lower() == named:
+        return in_file
+    return {key: value for key, value in in_file.items() if key not in ("cluster", "region")}
 
 
 def as_flag_texts(settings: Settings) -> Settings:

@@ -118,11 +118,11 @@ def shell_policy(scope: Construct, environments: Sequence[str]) -> iam.ManagedPo
 def notifier_rights(
     config: ClusterConfig, stores: Stores, topics: Sequence[str]
 ) -> list[iam.PolicyStatement]:
-    """For the function that tells of a job's end. Of the job's files it reads only reports."""
+    """For the function that tells of a job's end. It reads no outputs and no code."""
     bucket = f"arn:{Aws.PARTITION}:s3:::{stores.bucket}"
     rights = [
         _allow(["batch:DescribeJobs"], ["*"]),
-        _allow(_READ, [f"{bucket}/{JOBS_PREFIX}*/report.json"]),
+        _allow(_READ, [f"{bucket}/{JOBS_PREFIX}*/{name}.json" for name in ("job", "report")]),
         _allow([*_READ, "s3:PutObject"], [f"{bucket}/{NOTICES_PREFIX}*"]),
         _allow(["s3:ListBucket"], [bucket]),
         _allow(["sns:Publish"], topics),

@@ -101,9 +101,9 @@ class Coordinator:
         return report
 
     def _stop_at_limit(self, verdict: Verdict) -> None:
-        """The warning stays in the report even if an earlier failure is the verdict."""
         if self._progress.states.state not in (State.UPLOADING, State.HOLDING):
-            self._program.console.warn(verdict.summary)
+            if self._gang.troubled:  # that failure stays the verdict, but gets no restart
+                self._program.console.warn(verdict.summary)
             self._gang.fail(verdict)
 
     def _enter(self, state: State) -> None:

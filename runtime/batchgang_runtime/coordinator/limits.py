@@ -11,6 +11,7 @@ from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.limits import CAPACITY_BLOCK, CostCap, block_margin_s
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.phrases import duration
+from batchgang_runtime.model.variables import CHECKPOINT_DIR
 from batchgang_runtime.model.verdict import Cause, Verdict, stopped
 from batchgang_runtime.protocol.files import TransferError
 from batchgang_runtime.system.program import Program
@@ -72,7 +73,13 @@ class Limits:
         if not self._job.place:
             return ""
         job = self._job.run_id[:8]
-        return f"To go on from its checkpoints: batchgang submit --like {job} --resume {job}"
+        resume = f"batchgang submit --like {job} --resume {job}"
+        if self._job.options.checkpoints:
+            return f"To go on from its checkpoints: {resume}"
+        return (
+            f"It had no --checkpoints, so `batchgang download {job}` has what it saved. Only a "
+            f"script that saves in ${CHECKPOINT_DIR} can go on, with: {resume}"
+        )
 
     async def _count_earlier_attempts(self, cap: CostCap, place: JobPlace, own_key: str) -> None:
         unknown = "--max-cost cannot count earlier attempts yet"

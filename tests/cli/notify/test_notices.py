@@ -1,6 +1,7 @@
 """The deployed function sends one message for a job's end, and one for a blocked job."""
 
 from batchgang.notify.message import of_an_end
+from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.verdict import Cause, failed
 from support.gang import wait_until
 from support.watched_jobs import a_job, store_report, submit_with_place
@@ -9,12 +10,14 @@ from support.watched_jobs import a_job, store_report, submit_with_place
 def test_an_end_is_told_once_with_the_verdict_though_sns_fails_at_first(aws):
     aws.plan(simulated=True, events=True)
     job, place = submit_with_place(aws, jobName="train")
-    store_report(aws, place, failed(Cause.RANK_FAILED, "rank 1 raised KeyError", "", "hush", 7))
+    store_report(aws, place, failed(Cause.RANK_FAILED, "rank 1 cannot use hush-1", "", "hush", 7))
+    file = JobFile(["python", "train.py", "--hf_token", "hush-1"]).to_json()
+    aws.client("s3").put_object(Bucket=place.bucket, Key=place.job_file_key, Body=file)
     aws.fail("sns:Publish", "deny", times=1)
     aws.exit(job, 0, 7)
     [mail] = aws.mail(after=job)
     assert (mail["to"], mail["subject"]) == ("team@example.com", f"FAILED: train ({job[:8]})")
-    assert "\nFAILED: rank 1 raised KeyError\n" in mail["text"] and "hush" not in mail["text"]
+    assert "\nFAILED: rank 1 cannot use HIDDEN\n" in mail["text"] and "hush" not in mail["text"]
     assert f"batchgang status {job} --cluster fake --region us-east-1" in mail["text"]
 
 

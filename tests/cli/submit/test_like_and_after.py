@@ -109,7 +109,7 @@ def test_like_does_not_borrow_a_colleagues_secret_or_guess_at_what_is_gone(aws, 
     (aws.folder / "train.py").write_text(f"# {aws.folder}\n")
     job = detach("--fleet", "cpu", "--env", "WANDB_API_KEY=theirs", "--", "python", "train.py")
     aws.sign_in("Research", "colleague")
-    assert "WANDB_API_KEY looks like a secret" in batchgang("submit", "--like", job).stderr
+    assert "WANDB_API_KEY seems to hold a secret" in batchgang("submit", "--like", job).stderr
     plan = planned(batchgang, "--like", job, "--env", "WANDB_API_KEY=mine")
     assert plan["job_file"]["env"] == {"WANDB_API_KEY": "mine"}
 
@@ -125,7 +125,7 @@ def test_like_does_not_borrow_a_colleagues_secret_or_guess_at_what_is_gone(aws, 
     assert aws.jobs() == [job]
 
 
-def test_a_job_file_gives_the_request_that_its_flags_would(aws, batchgang):
+def test_a_job_file_gives_the_request_that_its_flags_would(aws, batchgang, monkeypatch):
     text = 'command = "python a.py"\nfleet = "large"\nnodes = 3\nhang_timeout = "5m"\nenv.A = 1\n'
     (aws.folder / "job.toml").write_text(text)
     from_file = planned(batchgang, "-f", "job.toml", "--fleet", "cpu")
@@ -134,6 +134,9 @@ def test_a_job_file_gives_the_request_that_its_flags_would(aws, batchgang):
     assert from_file["job_file"] == from_flags["job_file"]
     assert from_file["submission"] == from_flags["submission"]
     assert variables_of(from_file)["BATCHGANG_HANG_TIMEOUT"] == "300"
+    (aws.folder / "job.toml").write_text(f'{text}cluster = "other"\nregion = "eu-west-1"\n')
+    monkeypatch.setenv("BATCHGANG_CLUSTER", "fake")
+    assert planned(batchgang, "-f", "job.toml")["submit_job"]["jobQueue"] == "batchgang_fake_large"
     assert "none.toml: cannot be read" in batchgang("submit", "-f", "none.toml").stderr
 
 
@@ -168,6 +171,19 @@ def test_a_chain_may_share_a_checkpoint_folder_and_a_fork_may_not(aws, batchgang
     batchgang("cancel", chain[2])
     assert "would never run" in batchgang(*CPU, "--after", chain[2], "--", "true").stderr
     detach(*fork)
+
+
+@pytest.mark.parametrize("how", ["--resume=first", "--env=BATCHGANG_CHECKPOINT_DIR=/shared/own"])
+def test_like_shares_a_checkpoint_folder_only_when_asked_to(aws, batchgang, detach, how):
+    aws.plan(simulated=True, exit_codes=[0])
+    aws.wait(first := detach("--fleet", "cpu", "--name", "first", "--", "true"))
+    aws.wait(job := detach("--fleet", "cpu", how, "--after", "first", "--", "true"))
+    fresh = planned(batchgang, "--like", job, "--without", "after")
+    assert (fresh["job_file"]["checkpoint_id"], fresh["job_file"]["env"]) == (None, {})
+    assert fresh["submission"]["options"] == {"fleet": "cpu"}
+    folder = variables_of(planned(batchgang, "--like", job, "--resume", job))
+    assert folder["BATCHGANG_CLAIMED_FOLDER"].endswith(first if "first" in how else "/shared/own")
+    assert "has only fleet, " in batchgang("submit", "--like", job, "--without", "data").stderr
 
 
 def test_outputs_arrive_merged_from_the_attempt_that_succeeded(aws, batchgang, detach):

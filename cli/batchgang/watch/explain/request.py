@@ -1,23 +1,16 @@
 """What a job was asked to do, for `status`, with no secret's value in it. No I/O."""
 
-import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
+from batchgang.watch.explain.secrets import hidden, secrets_in
 from batchgang.watch.jobs.submission import Submission
-from batchgang_runtime.diagnosis.secret_values import TELLING_NAME
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.options import OPTIONS
 
-HIDDEN = "HIDDEN"
 _SWITCHES = {each.name for each in OPTIONS if not each.metavar}
-_NUMBER = re.compile(r"[\d.e_-]{0,9}|true|false", re.IGNORECASE)  # as in MAX_TOKENS=2048
-_IN_A_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)")
-_WELL_KNOWN = re.compile(r"\b(hf_|ghp_|github_pat_|sk-|xox[bp]-)[\w-]{20,}")
-_NAMED = re.compile(r"""(--[\w-]+[= ]|\b\w+=)("[^"]*"|'[^']*'|[^\s;&|-][^\s;&|]*)""")
 
 
 @dataclass(frozen=True)
@@ -34,25 +27,21 @@ class Request:
     image: str | None
 
 
-def is_secret(name: str, value: str) -> bool:
-    """A guess from the look of a variable that was given in plain, with --env."""
-    return _without_secret(name, value) != value
-
-
 def request_of(file: JobFile, submission: Submission | None) -> Request:
     known = submission or Submission({}, list(file.env))
     options = dict(known.options)
-    if setup := options.get("setup"):
-        options["setup"] = _without_secret("", setup)
+    secrets = secrets_in([*file.command, options.get("setup", "")], file.env)
+    if "setup" in options:
+        options["setup"] = hidden(options["setup"], secrets)
     return Request(
-        _command_without_secrets(file.command),
-        {name: _without_secret(name, file.env.get(name, "")) for name in known.variables},
-        file.secrets,
-        options,
-        file.code_key,
-        known.folder,
-        known.git,
-        known.image,
+        command=[hidden(word, secrets) for word in file.command],
+        variables={name: hidden(file.env.get(name, ""), secrets) for name in known.variables},
+        secrets=file.secrets,
+        options=options,
+        code=file.code_key,
+        folder=known.folder,
+        git=known.git,
+        image=known.image,
     )
 
 
@@ -93,24 +82,3 @@ def as_flags(options: Mapping[str, Any]) -> Iterator[str]:
                 flag,
                 str(value).removesuffix(".0") if isinstance(value, float) else str(value),
             )
-
-
-def _command_without_secrets(words: Sequence[str]) -> list[str]:
-    return [
-        _without_secret(before if re.fullmatch(r"--[\w-]+", before) else "", word)
-        if not word.startswith("-")
-        else _without_secret("", word)
-        for before, word in pairwise(["", *words])
-    ]
-
-
-def _without_secret(name: str, value: str) -> str:
-    if _has_secret_name(name, value):
-        return HIDDEN
-    value = _NAMED.sub(lambda f: f[1] + HIDDEN if _has_secret_name(f[1], f[2]) else f[0], value)
-    return _WELL_KNOWN.sub(HIDDEN, _IN_A_URL.sub(HIDDEN, value))
-
-
-def _has_secret_name(name: str, value: str) -> bool:
-    name = name.rstrip("= ").replace("-", "_")
-    return bool(TELLING_NAME.search(name)) and not _NUMBER.fullmatch(value)

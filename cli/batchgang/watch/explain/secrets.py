@@ -1,0 +1,44 @@
+"""Guesses which parts of a job's command and variables are secrets, and hides them. No I/O."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+
+from batchgang_runtime.diagnosis.secret_values import TELLING_NAME
+
+HIDDEN = "HIDDEN"
+_SHORTEST = 4  # a shorter value would also be found inside other words
+_MORE_NAMES = re.compile(r"APIKEY|SIGNATURE|(^|_)(PASS|PWD|AUTH)$", re.IGNORECASE)
+_NUMBER = re.compile(r"[\d.e_-]{0,9}|true|false", re.IGNORECASE)  # as in MAX_TOKENS=2048
+# A name and its value: --token X, token=X and "token": "X".
+_NAMED = re.compile(
+    r"""(?<![\w-])(?=(--[\w-]+[= ]|[\w-]+=|[\w-]+": ?)("[^"]*"|'[^']*'|[^\s;&|-][^\s;&|]*))"""
+)
+_BY_SHAPE = re.compile(
+    r"(?<=://)[^/\s@]+(?=@)|(?<=Bearer )[\w.~+/=-]+|\b(?:hf_|ghp_|github_pat_|sk-|xox[bp]-)[\w-]{20,}"
+)
+
+
+def secrets_in(command: Sequence[str], variables: Mapping[str, str]) -> set[str]:
+    flags = (
+        (before if re.fullmatch(r"--[\w-]+", before) and not word.startswith("-") else "", word)
+        for before, word in pairwise(["", *command])
+    )
+    found = (each for pair in (*flags, *variables.items()) for each in _secrets_of(*pair))
+    return {each for each in found if len(each) >= _SHORTEST}
+
+
+def hidden(text: str, secrets: Iterable[str]) -> str:
+    for each in sorted(secrets, key=len, reverse=True):
+        text = text.replace(each, HIDDEN)
+    return text
+
+
+def _secrets_of(name: str, value: str) -> Iterator[str]:
+    for each, text in ((name, value), *((k, v.strip("\"'")) for k, v in _NAMED.findall(value))):
+        plain = each.rstrip('=": ').replace("-", "_")
+        if (TELLING_NAME.search(plain) or _MORE_NAMES.search(plain)) and not _NUMBER.fullmatch(
+            text
+        ):
+            yield text
+    yield from _BY_SHAPE.findall(value)
