@@ -15,7 +15,9 @@ _NAMED = re.compile(
     r"""(?<![\w-])(?=(--[\w-]+[= ]|[\w-]+=|[\w-]+": ?)("[^"]*"|'[^']*'|[^\s;&|-][^\s;&|]*))"""
 )
 _BY_SHAPE = re.compile(
-    r"(?<=://)[^/\s@]+(?=@)|(?<=Bearer )[\w.~+/=-]+|\b(?:hf_|ghp_|github_pat_|sk-|xox[bp]-)[\w-]{20,}"
+    r"(?<=://)[^/\s@]+(?=@)"  # a URL's user and password
+    r"|(?<=Bearer )[\w.~+/=-]+"
+    r"|\b(?:hf_|ghp_|github_pat_|sk-|xox[bp]-)[\w-]{20,}"
 )
 
 
