@@ -28,6 +28,8 @@ zone = "us-east-1a"
 [fleets.cpu]
 instance_type = "c6i.xlarge"
 max_nodes = 4
+timeout = "24h"
+max_timeout = "7d"
 bad_hosts = "terminate"
 """
 

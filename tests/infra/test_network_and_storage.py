@@ -264,6 +264,8 @@ def test_the_description_tells_the_command_all_it_needs():
         "hosts": ANY,
         "features": list(FEATURES),
         "torch": "2.13.0",
+        "timeout_s": 24 * 3600,
+        "max_timeout_s": 7 * 24 * 3600,
     }
     assert {gpu.queue.id, gpu.definition.id, gpu.description.id} < set(whole.raw["DependsOn"])
 

@@ -19,6 +19,7 @@ SecretId ServiceCode QuotaCode"""
 PARAMETERS = {
     **dict.fromkeys(NAMES.split(), "a"),
     "jobDefinition": "a:1",
+    "TopicArn": f"arn:aws:sns:us-east-1:{ACCOUNT}:a",
     **{"cluster": "a", "task": TASK, "tasks": [TASK], "Target": "ecs:a_b_c", "DocumentName": "a"},
     "containerProperties": {"privileged": False, "jobRoleArn": ROLE},
 }

@@ -16,7 +16,7 @@ from batchgang.watch.jobs.patience import Patience
 from batchgang.watch.jobs.record import NodeRun
 from batchgang.watch.logs import events
 from batchgang.watch.logs import reader as reader_module
-from batchgang.watch.logs.folding import Folder
+from batchgang.watch.logs.folding import RepeatedLines
 from batchgang.watch.logs.reader import LogReader, RateLimiter
 from support.watched_jobs import a_job
 
@@ -273,7 +273,7 @@ def test_memory_does_not_grow_with_the_log():
         reader = reader_of(EndlessLog(lines), 4)
         tracemalloc.start()
         try:
-            folder = Folder()
+            folder = RepeatedLines()
             folds = sum(len(folder.add(line)) for line in reader.sweep()) + len(folder.release())
             assert folds == lines // 4
             return tracemalloc.get_traced_memory()[1]
