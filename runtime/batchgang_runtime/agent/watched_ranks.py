@@ -95,19 +95,20 @@ class WatchedRank:
         return replace(view, waits=waits, reached=seen.reached)
 
     def _leaving(self, view: RankView, probed: ProbedProcess) -> RankView:
-        held_by = probed.sample.held_by
+        holder, held_by = probed.sample.holder, probed.sample.held_by
         if probed.is_finalizing:
-            held_by = "a destructor"
+            holder, held_by = "", "a destructor"
             view = view if probed.error else replace(view, place="", stack="")
         elif self.is_mute:
             frames = stacks.from_faulthandler(probed.dump)
             place, view = stacks.place_of(frames), replace(view, stack=stacks.render(frames))
-            held_by = "a call that holds the GIL" + (f" at {place}" if place else "")
+            holder, held_by = "", "a call that holds the GIL" + (f" at {place}" if place else "")
+        view = replace(view, holder=holder, held_by=held_by)
         if not probed.error:
             error, line = self.command.last_words()
-            return replace(view, held_by=held_by, printed_error=error, last_line=line)
+            return replace(view, printed_error=error, last_line=line)
         raised_s = time.monotonic() - probed.raised_at if self._is_the_rank(probed) else 0.0
-        return replace(view, held_by=held_by, raised_s=raised_s)
+        return replace(view, raised_s=raised_s)
 
     def _is_the_rank(self, probed: ProbedProcess) -> bool:
         """Behind a shell, a Python may be a helper that the rank can do without."""

@@ -9,7 +9,7 @@ from types import FrameType
 from batchgang_runtime.in_rank.bytecode import will_raise_again
 from batchgang_runtime.model import stacks
 from batchgang_runtime.model.tracebacks import abridge_text
-from batchgang_runtime.protocol.probe import CAPTURED
+from batchgang_runtime.protocol.probe import CAPTURED, EXIT_HANDLER, THREAD
 
 TEXT_CHARACTERS = 8000
 _CAPTURED_CHARACTERS, _MOST_READ = 4000, 100_000
@@ -91,19 +91,19 @@ def has_lasting_threads() -> bool:
     )
 
 
-def what_holds(stack: Sequence[FrameType], others: Mapping[int, FrameType]) -> str:
-    """Such as `thread prefetch at train.py:9`, for a process whose script has ended."""
+def what_holds(stack: Sequence[FrameType], others: Mapping[int, FrameType]) -> tuple[str, str]:
+    """Returns a code, and words such as `thread prefetch at train.py:9`, after a script's end."""
     if not is_joining_threads(stack):
-        return f"an exit handler at {_place(stack)}" if stack else ""
+        return (EXIT_HANDLER, f"an exit handler at {_place(stack)}") if stack else ("", "")
     lasting = {
         each.name: stacks.walk(others[each.ident or 0])
         for each in threading.enumerate()
         if each.ident in others and not each.daemon
     }
     if not lasting:
-        return "a thread"
+        return THREAD, "a thread"
     name = max(lasting, key=lambda it: stacks.has_own_code(map(stacks.as_frame, lasting[it])))
-    return f"thread {name[:60]} at {_place(lasting[name])}"
+    return THREAD, f"thread {name[:60]} at {_place(lasting[name])}"
 
 
 def _place(stack: Sequence[FrameType]) -> str:

@@ -125,7 +125,7 @@ class Probe:
     ) -> RankSample:
         is_news = not self._is_leaving and (leaving or endings.is_joining_threads(stack))
         self._is_leaving |= is_news
-        held_by = endings.what_holds(stack, others) if self._is_leaving else ""
+        holder, held_by = endings.what_holds(stack, others) if self._is_leaving else ("", "")
         frames, text = list(map(stacks.as_frame, stack)), ""
         if error := endings.uncaught_exception():
             steps = list(traceback.walk_tb(error.__traceback__))
@@ -156,6 +156,7 @@ class Probe:
             connections=self._connections.finished,
             left_group=self._has_left_group,
             held_by=held_by,
+            holder=holder,
             threads_may_work=(reading.only_gloo or self._is_leaving)
             and endings.has_lasting_threads(),
             in_the_jobs_group=self._is_in_the_jobs_group,

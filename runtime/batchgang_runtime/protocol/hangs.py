@@ -54,6 +54,7 @@ class RankView:
     still_s: float | None = None  # since its main thread moved, read or wrote
     raised_s: float = 0.0  # since `error`, if it is sure to end the rank
     held_by: str = ""  # what keeps it from exiting
+    holder: str = ""  # and its code
     left_group: bool = False
 
 

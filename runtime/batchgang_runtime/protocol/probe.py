@@ -11,6 +11,9 @@ STARTED, HAS_TORCH, JOINING, JOINED = range(4)
 # How far a look goes. The recorder's entries cost milliseconds, and NCCL's make calls to CUDA.
 GLANCE, IF_UNFINISHED, DEEP = range(3)
 
+# What keeps a process from exiting, where the script can mend that. Anything else has no code.
+THREAD, EXIT_HANDLER = "thread", "exit_handler"
+
 INIT = "init_process_group"
 BACKWARD = "_engine_run_backward"  # the innermost Python frame of a backward pass
 WORLD = "0"  # torch's name for the default group
@@ -88,6 +91,7 @@ class RankSample(Message):
     connections: int = 0  # that it has finished with
     left_group: bool = False  # it has destroyed its process group
     held_by: str = ""  # what keeps it from exiting, once it is leaving
+    holder: str = ""  # and its code
     handling: str = ""  # the exception that it is cleaning up after, with its place
     unwinding: bool = False  # and that clean-up will pass it on
     threads_may_work: bool = False  # it has threads that are no daemons, and nothing else spins

@@ -32,6 +32,7 @@ def test_a_rank_that_is_stuck_on_its_way_out_is_named(gang, code, held_by):
     assert run.wait() == 124, run.output
     assert (gang.blame[2], gang.report["cause"]) == ([(0, 1)], "stuck_at_exit")
     assert f"rank 1 (node 0) cannot exit, held by {held_by}, and every" in gang.report["summary"]
+    assert ("daemon=True" in gang.report["advice"]) == held_by.startswith("thread")
 
 
 def test_an_exit_handler_that_writes_has_all_the_time_it_needs(gang):

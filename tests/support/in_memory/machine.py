@@ -286,6 +286,7 @@ class FakeRanks(_Processes):
             ended.error if ended else doing.error, handling=doing.handling,
             raised_s=for_s if doing.error and not ended else 0.0,
             held_by="thread loader at train.py:3" * doing.is_leaving,
+            holder="thread" * doing.is_leaving,
         )  # fmt: skip
 
 

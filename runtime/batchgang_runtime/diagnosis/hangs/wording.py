@@ -9,7 +9,7 @@ from batchgang_runtime.diagnosis.hangs.waits import Diagnosis, Kind, Waiter
 from batchgang_runtime.model.phrases import count, numbered
 from batchgang_runtime.protocol import hangs
 from batchgang_runtime.protocol.hangs import RankView
-from batchgang_runtime.protocol.probe import INIT, WORLD, Wait, unpack
+from batchgang_runtime.protocol.probe import EXIT_HANDLER, INIT, THREAD, WORLD, Wait, unpack
 
 NodeOf = Callable[[int], int]
 
@@ -102,9 +102,9 @@ def cannot_exit(views: Sequence[RankView], node_of: NodeOf) -> str:
 
 def exit_advice(views: Sequence[RankView], limit: str) -> str:
     slow = f" If it is only slow, raise {limit}."
-    if views[0].held_by.startswith("thread"):
+    if views[0].holder == THREAD:
         return "Python waits for its threads: end that one, or start it with daemon=True." + slow
-    if views[0].held_by.startswith("an exit handler") or not views[0].issued:
+    if views[0].holder == EXIT_HANDLER or not views[0].issued:
         return "Look at what that waits for." + slow
     return (
         "If the script uses DDP, `del model` before destroy_process_group(): torch can deadlock "
