@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -12,10 +11,11 @@ from batchgang.aws.session import Aws
 from batchgang.notify.message import Message, of_a_blockage, of_an_end
 from batchgang.watch.api import ending
 from batchgang.watch.explain.ending import attempt_verdict
-from batchgang.watch.explain.secrets import hidden, secrets_in
+from batchgang.watch.explain.request import secrets_of
+from batchgang.watch.explain.secrets import hidden_in_verdict
 from batchgang.watch.jobs.fetch import load_job
 from batchgang.watch.jobs.record import SHARED_JOB, Job, read_job
-from batchgang.watch.jobs.stored import stored_job_file
+from batchgang.watch.jobs.stored import stored_job_file, stored_submission
 from batchgang_infra.names import CLUSTER_VARIABLE, NOTICES_PREFIX, TOPICS_VARIABLE
 from batchgang_runtime.model.verdict import Verdict
 
@@ -34,10 +34,8 @@ def handle(event: Mapping[str, Any], context: Any) -> None:
     else:
         described = load_job(aws, job.id)  # with its nodes, but it may lag behind the event
         job = described if described.has_ended else job
-        kind, message = (
-            "end",
-            of_an_end(job, _without_secrets(aws, job, _verdict(aws, job)), cluster, aws.region),
-        )
+        verdict = hidden_in_verdict(_verdict(aws, job), _secrets(aws, job))
+        kind, message = "end", of_an_end(job, verdict, cluster, aws.region)
     for number, topic in enumerate(os.environ[TOPICS_VARIABLE].split()):
         _send_once(aws, topic, message, marker_key(job.id, kind, number), context.aws_request_id)
 
@@ -55,13 +53,11 @@ def _verdict(aws: Aws, job: Job) -> Verdict:
         return attempt_verdict(job, job.attempt, None)
 
 
-def _without_secrets(aws: Aws, job: Job, verdict: Verdict) -> Verdict:
-    """An error often quotes the command's arguments."""
+def _secrets(aws: Aws, job: Job) -> set[str]:
     try:
-        file = stored_job_file(aws, job)
+        return secrets_of(stored_job_file(aws, job), stored_submission(aws, job))
     except (ClientError, ValueError):  # the message matters more
-        return verdict
-    return replace(verdict, summary=hidden(verdict.summary, secrets_in(file.command, file.env)))
+        return set()
 
 
 def _send_once(aws: Aws, topic: str, message: Message, key: str, request_id: str) -> None:

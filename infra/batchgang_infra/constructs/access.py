@@ -120,9 +120,10 @@ def notifier_rights(
 ) -> list[iam.PolicyStatement]:
     """For the function that tells of a job's end. It reads no outputs and no code."""
     bucket = f"arn:{Aws.PARTITION}:s3:::{stores.bucket}"
+    records = "job", "submission", "report"
     rights = [
         _allow(["batch:DescribeJobs"], ["*"]),
-        _allow(_READ, [f"{bucket}/{JOBS_PREFIX}*/{name}.json" for name in ("job", "report")]),
+        _allow(_READ, [f"{bucket}/{JOBS_PREFIX}*/{name}.json" for name in records]),
         _allow([*_READ, "s3:PutObject"], [f"{bucket}/{NOTICES_PREFIX}*"]),
         _allow(["s3:ListBucket"], [bucket]),
         _allow(["sns:Publish"], topics),

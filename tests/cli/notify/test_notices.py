@@ -1,6 +1,7 @@
 """The deployed function sends one message for a job's end, and one for a blocked job."""
 
 from batchgang.notify.message import of_an_end
+from batchgang.watch.jobs.submission import Submission
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.verdict import Cause, failed
 from support.gang import wait_until
@@ -19,6 +20,20 @@ def test_an_end_is_told_once_with_the_verdict_though_sns_fails_at_first(aws):
     assert (mail["to"], mail["subject"]) == ("team@example.com", f"FAILED: train ({job[:8]})")
     assert "\nFAILED: rank 1 cannot use HIDDEN\n" in mail["text"] and "hush" not in mail["text"]
     assert f"batchgang status {job} --cluster fake --region us-east-1" in mail["text"]
+
+
+def test_a_secret_in_the_setup_stays_out_of_the_message(aws):
+    aws.plan(simulated=True, events=True)
+    job, place = submit_with_place(aws)
+    store_report(aws, place, failed(Cause.NOT_STAGED, "login refused hush-1", "", "", 7))
+    stored = {
+        place.job_file_key: JobFile(["train"]),
+        place.submission_key: Submission({"setup": "login --token hush-1"}, []),
+    }
+    for key, record in stored.items():
+        aws.client("s3").put_object(Bucket=place.bucket, Key=key, Body=record.to_json())
+    aws.exit(job, 0, 7)
+    assert "FAILED: login refused HIDDEN\n" in aws.mail(after=job)[0]["text"]
 
 
 def test_a_lost_main_node_is_told_of_only_once_no_retry_is_left(aws):

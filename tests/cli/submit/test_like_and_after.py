@@ -7,7 +7,9 @@ import pytest
 
 from batchgang.client import Client
 from batchgang_runtime.model.job_file import JobPlace
+from batchgang_runtime.model.verdict import Cause, failed
 from support.in_process import command_in
+from support.watched_jobs import store_report
 
 CPU = ("submit", "--fleet", "cpu")
 
@@ -67,6 +69,20 @@ def test_status_shows_what_was_asked_and_no_secret_also_once_batch_has_forgotten
     assert f"image: {aws.fleet('cpu')['image']}" in text
     assert json.loads(facts)["request"]["git"]["commit"] == commit
     assert planned(batchgang, "--like", "train")["job_file"]["env"]["HF_TOKEN"] == "hush-1"
+
+
+def test_status_hides_a_secret_that_the_verdict_quotes(aws, batchgang, detach):
+    aws.plan(simulated=True)
+    job = detach("--fleet", "cpu", "--no-upload", "--", "train", "--api-key", "hush-1")
+    place = JobPlace.from_url(json.loads(batchgang("status", job, "--json").stdout)["url"])
+    error = "unrecognized arguments: --api-key hush-1"
+    store_report(aws, place, failed(Cause.RANK_FAILED, error, error, error, 2))
+    aws.exit(job, 0, 2)
+    aws.wait(job)
+
+    text, facts = batchgang("status", job).stdout, batchgang("status", job, "--json").stdout
+    assert "FAILED: unrecognized arguments: --api-key HIDDEN" in text
+    assert "hush" not in text + facts
 
 
 def test_like_sends_the_same_job_from_another_folder_but_for_what_is_given(

@@ -27,10 +27,14 @@ class Request:
     image: str | None
 
 
+def secrets_of(file: JobFile, submission: Submission | None) -> set[str]:
+    setup = submission.options.get("setup", "") if submission else ""
+    return secrets_in([*file.command, setup], file.env)
+
+
 def request_of(file: JobFile, submission: Submission | None) -> Request:
     known = submission or Submission({}, list(file.env))
-    options = dict(known.options)
-    secrets = secrets_in([*file.command, options.get("setup", "")], file.env)
+    options, secrets = dict(known.options), secrets_of(file, submission)
     if "setup" in options:
         options["setup"] = hidden(options["setup"], secrets)
     return Request(

@@ -1,10 +1,12 @@
 """Guesses which parts of a job's command and variables are secrets, and hides them. No I/O."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from batchgang_runtime.diagnosis.secret_values import TELLING_NAME
+from batchgang_runtime.model.verdict import Verdict
 
 HIDDEN = "HIDDEN"
 _SHORTEST = 4  # a shorter value would also be found inside other words
@@ -36,11 +38,21 @@ def hidden(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
+def hidden_in_verdict(verdict: Verdict, secrets: Collection[str]) -> Verdict:
+    """An error often quotes the command's arguments."""
+    return replace(
+        verdict,
+        summary=hidden(verdict.summary, secrets),
+        evidence=hidden(verdict.evidence, secrets),
+        advice=hidden(verdict.advice, secrets),
+        notes=tuple(replace(each, text=hidden(each.text, secrets)) for each in verdict.notes),
+    )
+
+
 def _secrets_of(name: str, value: str) -> Iterator[str]:
     for each, text in ((name, value), *((k, v.strip("\"'")) for k, v in _NAMED.findall(value))):
         plain = each.rstrip('=": ').replace("-", "_")
-        if (TELLING_NAME.search(plain) or _MORE_NAMES.search(plain)) and not _NUMBER.fullmatch(
-            text
-        ):
+        is_telling = TELLING_NAME.search(plain) or _MORE_NAMES.search(plain)
+        if is_telling and not _NUMBER.fullmatch(text):
             yield text
     yield from _BY_SHAPE.findall(value)

@@ -67,6 +67,10 @@ def output_folders(aws: Aws, job: Job) -> dict[int, int]:
     return match_folders(job, written_ms)
 
 
+def last_output_folder(aws: Aws, job: Job) -> int:
+    return output_folders(aws, job).get(job.attempt, job.attempt)
+
+
 def _report(aws: Aws, place: JobPlace, folder: int) -> tuple[int, bytes] | None:
     try:
         answer = aws.s3.get_object(Bucket=place.bucket, Key=place.report_key(folder))

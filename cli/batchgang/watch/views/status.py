@@ -1,7 +1,7 @@
 """`batchgang status`."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from botocore.exceptions import ClientError
 
@@ -9,12 +9,13 @@ from batchgang.aws.cluster import Cluster
 from batchgang.aws.session import Aws
 from batchgang.watch.api import Ending, ending
 from batchgang.watch.explain.live import live_lines
-from batchgang.watch.explain.request import Request, describe_request, request_of
+from batchgang.watch.explain.request import Request, describe_request, request_of, secrets_of
+from batchgang.watch.explain.secrets import hidden, hidden_in_verdict
 from batchgang.watch.explain.startup import describe_startup, startup_seconds
 from batchgang.watch.explain.states import state_of
 from batchgang.watch.explain.waiting import explain_unfinished
 from batchgang.watch.explain.words import usage
-from batchgang.watch.jobs.attempt_folders import output_folders
+from batchgang.watch.jobs.attempt_folders import last_output_folder
 from batchgang.watch.jobs.checkpoints import checkpoint_folder, own_folder
 from batchgang.watch.jobs.find import fleet_of
 from batchgang.watch.jobs.lineups import stored_lineup
@@ -61,36 +62,43 @@ def show_status(aws: Aws, cluster: Cluster, job: Job, as_json: bool) -> None:
 def read_status(aws: Aws, cluster: Cluster, job: Job) -> Status:
     ended = filter(job.attempt_has_ended, range(1, job.attempt + 1))
     around, node_hours = look_around(aws, cluster, job), job.node_hours()
+    endings = [ending(aws, job, attempt) for attempt in ended]
+    request, secrets = _request(aws, job)
     return Status(
         job,
-        [ending(aws, job, attempt) for attempt in ended],
+        [replace(end, verdict=hidden_in_verdict(end.verdict, secrets)) for end in endings],
         [] if job.has_ended else explain_unfinished(job, around, now_ms()),
         node_hours,
         price_of(aws, cluster, job) if node_hours else None,
         _checkpoint_folder(aws, cluster, job),
-        _lineup(aws, job),
+        _lineup(aws, job, secrets),
         _live(aws, job),
-        _request(aws, job),
+        request,
     )
 
 
-def _request(aws: Aws, job: Job) -> Request | None:
+def _request(aws: Aws, job: Job) -> tuple[Request | None, set[str]]:
+    """Also returns the secrets that it hides."""
     if job.place is None:
-        return None
+        return None, set()
     try:
-        return request_of(stored_job_file(aws, job), stored_submission(aws, job))
+        stored = stored_job_file(aws, job), stored_submission(aws, job)
     except (ClientError, ValueError):  # the status can do without it
-        return None
+        return None, set()
+    return request_of(*stored), secrets_of(*stored)
 
 
-def _lineup(aws: Aws, job: Job) -> Lineup | None:
+def _lineup(aws: Aws, job: Job, secrets: set[str]) -> Lineup | None:
     if job.status != "RUNNING" or not job.place or not job.size.is_flexible:
         return None
     try:
-        folder = output_folders(aws, job).get(job.attempt, job.attempt)
-        return stored_lineup(aws, job.place, folder)
+        lineup = stored_lineup(aws, job.place, last_output_folder(aws, job))
     except ClientError:  # the status can do without it
         return None
+    if lineup is None:
+        return None
+    recoveries = (replace(each, why=hidden(each.why, secrets)) for each in lineup.recoveries)
+    return replace(lineup, recoveries=tuple(recoveries))
 
 
 def _live(aws: Aws, job: Job) -> Reading | None:
