@@ -1,4 +1,4 @@
-"""Draws the README's chart: the bandwidth test on 4 nodes whose links are shaped to 1 Gbit/s."""
+"""Draws the manual's chart: the bandwidth test on 4 nodes whose links are shaped to 1 Gbit/s."""
 
 import argparse
 import re

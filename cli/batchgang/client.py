@@ -22,7 +22,7 @@ from batchgang.submit.arguments import parse_dollars
 from batchgang.submit.compose import compose_job
 from batchgang.submit.plan import plan_job
 from batchgang.submit.send import SubmitInDoubtError, send_job
-from batchgang.submit.settings import Settings
+from batchgang.submit.settings import Settings, from_options
 from batchgang.submit.spec import DEFAULT_RETRIES
 from batchgang.watch import api
 from batchgang.watch.api import StillRunningError
@@ -174,5 +174,4 @@ def _changed(options: JobOptions) -> Settings:
     if options.report:
         raise ConfigError("JobOptions.report is for commands: `wait` returns the report")
     changed = [each for each in OPTIONS if getattr(options, each.name) != each.default]
-    texts = {each: each.texts_of(getattr(options, each.name)) for each in changed}
-    return {each.name: some if each.is_repeatable else some[0] for each, some in texts.items()}
+    return from_options({each.name: getattr(options, each.name) for each in changed})

@@ -76,9 +76,9 @@ def run_acceptance(
                         plan.request["dependsOn"] = [{"jobId": evidence[step.after].job.id}]
                     trial = Trial(aws, cluster, gang, step, plan)
                     found = evidence[step.name] = trial.run(_QUIET)
-                    _show(terminal, step, found, gang, trial.log_command)
-                    has_passed = all(judge(step, found, gang).values())
-                    if found.reported is None and not has_passed and not step.after:
+                    claims = judge(step, found, gang)
+                    _show(terminal, step, found, claims, trial.log_command)
+                    if found.reported is None and not all(claims.values()) and not step.after:
                         terminal.say("that job left no report, so no other is paid for")
                         break
         except KeyboardInterrupt:
@@ -128,9 +128,10 @@ def _missing_image(image: str) -> str:
     return re.sub(r"(:[^/@]*)?(@.*)?$", ":batchgang-accept-missing", image, count=1)
 
 
-def _show(terminal: Terminal, step: Step, evidence: Evidence, gang: Gang, log_command: str) -> None:
-    claims, reported = judge(step, evidence, gang), evidence.reported
-    passed, figure = all(claims.values()), ""
+def _show(
+    terminal: Terminal, step: Step, evidence: Evidence, claims: dict[str, bool], log_command: str
+) -> None:
+    reported, passed, figure = evidence.reported, all(claims.values()), ""
     if reported and (check := reported.check) and check.network_gb_s:
         figure = f" ({gb_s(check.network_gb_s)} per node, {check.backend} over {check.transport})"
     terminal.out(f"{step.name}: {'passed' if passed else 'FAILED'}{figure}")

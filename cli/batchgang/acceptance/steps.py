@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from batchgang.aws.cluster import FleetInfo
+from batchgang.submit.spec import SHORTEST_TIMEOUT_S
 from batchgang.watch.jobs.record import Job
 from batchgang_runtime.diagnosis.check.transport import needs_gpudirect
 from batchgang_runtime.model.check_summary import PASSED
@@ -14,7 +15,6 @@ from batchgang_runtime.model.verdict import EXIT_BAD_NODE, Cause, Culprit, Outco
 
 START_LIMIT_S = 1800  # for EC2 to find the instances, and the main node to pull the image
 JOB_TIMEOUT_S = 1800  # the other nodes' pulls count toward it
-_SHORTEST_TIMEOUT_S = 60
 FAILURE_CODE = 7
 _LOSS_MUST_FALL_BY = 10
 
@@ -248,16 +248,16 @@ STEPS = (
     Step("cancel", _cancel, ("wait",), {"check": "off", "upload_interval": "3"}, cancels=True),
     Step("retry", _retry, ("retry",), {"check": "off"}, reads_log=True, attempts=2),
     Step("lost-node", _lost_node, ("lose_node",), loses_a_node=True),
-    Step("timeout", _timeout, ("wait",), {"check": "off"}, timeout_s=_SHORTEST_TIMEOUT_S),
+    Step("timeout", _timeout, ("wait",), {"check": "off"}, timeout_s=SHORTEST_TIMEOUT_S),
     Step(
         "no-image",
         _no_image,
         ("wait",),
         attempts=2,
-        timeout_s=_SHORTEST_TIMEOUT_S,
+        timeout_s=SHORTEST_TIMEOUT_S,
         lacks_image=True,
     ),
-    Step("after", _after, ("wait",), timeout_s=_SHORTEST_TIMEOUT_S, after="failure"),
+    Step("after", _after, ("wait",), timeout_s=SHORTEST_TIMEOUT_S, after="failure"),
 )
 INSIDE = Step(
     "inside", _inside, ("watched", str(FAILURE_CODE)), {"hold_on_failure": "20m"}, looks_inside=True

@@ -10,7 +10,7 @@ from batchgang.notices import Notices
 from batchgang.submit.arguments import JOB_OUTPUTS
 from batchgang.submit.chaining import find_source
 from batchgang.submit.job_toml import read_job_toml
-from batchgang.submit.settings import as_flag_texts, from_flags, merged, under_the_shells_cluster
+from batchgang.submit.settings import as_flag_texts, from_flags, merged
 from batchgang_runtime.model.errors import ConfigError
 
 
@@ -18,7 +18,6 @@ def with_file_and_outputs(given: Mapping[str, Any], environ: Mapping[str, str]) 
     """`given` has the keys of a job file. Returns them as flags. Raises ConfigError."""
     in_file = read_job_toml(Path(given["file"]), environ) if "file" in given else {}
     in_file = {key: value for key, value in in_file.items() if key not in ("detach", "dry_run")}
-    in_file = under_the_shells_cluster(in_file, environ)
     flags = as_flag_texts(merged(in_file, from_flags(given, environ)))
     flags["copy_from"] = flags.pop("from", None)
     flags["data"] = [

@@ -7,7 +7,7 @@ from batchgang.watch.explain.words import usage
 from batchgang.watch.jobs.record import Job
 from batchgang.watch.terminal import harmless
 from batchgang_runtime.model.phrases import count, duration, shorten
-from batchgang_runtime.model.verdict import LEFT_BEHIND, NOT_SAVED, Verdict
+from batchgang_runtime.model.verdict import Verdict
 
 _MOST_SUBJECT_CHARACTERS = 99  # SNS refuses more
 _MOST_LINE_CHARACTERS = 1000
@@ -22,10 +22,8 @@ class Message:
 
 def of_an_end(job: Job, verdict: Verdict, cluster: str, region: str) -> Message:
     """It has no evidence: mail is kept and passed on, and a traceback may quote a secret."""
-    outcome = verdict.outcome.value
-    heading = outcome.upper().replace("_", " ")
-    lines = [f"{heading}: {verdict.summary}"]
-    lines += (note.text for note in verdict.notes if note.kind in (NOT_SAVED, LEFT_BEHIND))
+    outcome, heading = verdict.outcome.value, verdict.outcome.heading
+    lines = [f"{heading}: {verdict.summary}", *(note.text for note in verdict.notes_on_outputs)]
     if node_hours := job.node_hours():
         ran_s = node_hours * 3600 / job.nodes
         attempts = f", in {job.attempt} attempts" * (job.attempt > 1)

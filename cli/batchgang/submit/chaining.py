@@ -9,7 +9,7 @@ from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.submit.arguments import JOB_OUTPUTS
 from batchgang.watch.api import ending
-from batchgang.watch.jobs.attempt_folders import output_folders
+from batchgang.watch.jobs.attempt_folders import last_output_folder
 from batchgang.watch.jobs.fetch import describe
 from batchgang.watch.jobs.find import find_job
 from batchgang.watch.jobs.record import Job, read_job
@@ -53,7 +53,7 @@ def find_source(aws: Aws, cluster: Cluster, option: str, notices: Notices) -> So
     if not job.has_ended:
         notices.say(f"{what}, once that has succeeded")
         return Source(folder, job, path)
-    prefix = job.place.outputs_prefix(output_folders(aws, job).get(job.attempt, job.attempt))
+    prefix = job.place.outputs_prefix(last_output_folder(aws, job))
     files = {f.path: f for f in plan_download(stored_under(aws, job.place.bucket, prefix), prefix)}
     links = [name for name, file in files.items() if file.is_link]
     if any(f"{path}/".startswith(f"{link}/") for link in links):  # which the nodes follow

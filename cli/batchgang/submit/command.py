@@ -113,18 +113,14 @@ def submit(
     from batchgang.submit.compose import compose_job
     from batchgang.submit.job_toml import read_job_toml
     from batchgang.submit.run import run_submit, show_plan
-    from batchgang.submit.settings import from_flags, merged, under_the_shells_cluster
+    from batchgang.submit.settings import from_flags, merged
     from batchgang.submit.spec import JobSpec
 
     given = given_flags(context, renamed={"from_job": "from"})
     in_file = read_job_toml(Path(given.pop("file"))) if file is not None else {}
-    in_file = under_the_shells_cluster(in_file, os.environ)
     chosen = {**in_file, **given}
-    cluster, region, detach = (
-        chosen.get("cluster"),
-        chosen.get("region"),
-        bool(chosen.get("detach")),
-    )
+    cluster, region = chosen.get("cluster"), chosen.get("region")
+    detach = bool(chosen.get("detach"))
     if (chosen.get("new_code") or chosen.get("without")) and "like" not in chosen:
         raise ConfigError("--new-code and --without are for --like", "Name the job to run again.")
     if detach and chosen.get("report"):

@@ -17,6 +17,7 @@ from batchgang_infra.config.explain import explain, mistake
 from batchgang_infra.config.load import parse_toml
 from batchgang_infra.config.text_files import read_text
 from batchgang_infra.model.fields import Section
+from batchgang_infra.names import CLUSTER_VARIABLE
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import MOST_NODES, OPTIONS, Option, Parser, duration
 
@@ -49,7 +50,15 @@ def read_job_toml(path: Path, environ: Mapping[str, str] = os.environ) -> Settin
                 settings[key] = parse_pairs(f"each {key}", "like NAME=VALUE", settings[key])
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}", error.advice) from None
-    return settings
+    return _under_the_shells_cluster(settings, environ)
+
+
+def _under_the_shells_cluster(in_file: Settings, environ: Mapping[str, str]) -> Settings:
+    """BATCHGANG_CLUSTER wins over a job file, whose region is then that of another cluster."""
+    named = environ.get(CLUSTER_VARIABLE, "").strip().lower()
+    if not named or in_file.get("cluster", named).lower() == named:
+        return in_file
+    return {key: value for key, value in in_file.items() if key not in ("cluster", "region")}
 
 
 def _float(text: str) -> _Float:

@@ -10,7 +10,7 @@ from batchgang.aws.errors import BOTO_ERRORS
 from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.submit.features import Features, lacks
-from batchgang.submit.spec import LONGEST_TIMEOUT_S, JobSpec
+from batchgang.submit.spec import LONGEST_TIMEOUT_S, SHORTEST_TIMEOUT_S, JobSpec
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.limits import COST_CAP, NODE_PRICE, CostCap, block_margin_s
 from batchgang_runtime.model.options import JobOptions
@@ -83,7 +83,7 @@ def _cap(
             fix = "Limit the job with --timeout."
         raise ConfigError(f"--max-cost needs a price, but {why}", fix)
     cap = CostCap(usd, node_price * spec.size.total)
-    if cap.working_s(options) <= 0 or cap.seconds < 60:  # which is Batch's shortest timeout
+    if cap.working_s(options) <= 0 or cap.seconds < SHORTEST_TIMEOUT_S:
         raise ConfigError(
             f"--max-cost ${usd:,.10g} pays for only {duration(cap.seconds)} of "
             f"{count(spec.size.total, 'node')} at ${cap.usd_per_hour:,.2f} per hour, "

@@ -193,10 +193,8 @@ def _upload(
 ) -> Listing | None:
     if not spec.folder:
         return None
-    is_new = spec.stored_links is None
-    listing = (
-        list_folder(spec.folder) if is_new else list_upload(spec.folder, spec.stored_links or {})
-    )
+    links = spec.stored_links
+    listing = list_folder(spec.folder) if links is None else list_upload(spec.folder, links)
     not_made = [
         name
         for name, target in listing.links.items()

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgang.submit.arguments import parse_dollars, parse_duration_s, parse_env, parse_pairs
-from batchgang_infra.names import CLUSTER_VARIABLE
 from batchgang_runtime.model.options import OPTIONS, read_options
 
 Settings = dict[str, Any]
@@ -30,12 +29,13 @@ def from_flags(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings
         key: readers[key](value) if key in readers else value for key, value in given.items()
     }
     unset = [each for each in OPTIONS if each.name not in given]
-    values = read_options(unset, {}, environ)
-    for option in unset:
-        if option.name in values:
-            texts = option.texts_of(values[option.name])
-            settings[option.name] = texts if option.is_repeatable else texts[0]
-    return settings
+    return {**settings, **from_options(read_options(unset, {}, environ))}
+
+
+def from_options(values: Mapping[str, Any]) -> Settings:
+    """`values` are those of some job options, as `JobOptions` holds them."""
+    texts = {each: each.texts_of(values[each.name]) for each in OPTIONS if each.name in values}
+    return {each.name: some if each.is_repeatable else some[0] for each, some in texts.items()}
 
 
 def merged(base: Settings, changes: Settings) -> Settings:
@@ -56,14 +56,6 @@ def merged(base: Settings, changes: Settings) -> Settings:
             value = [*(e for e in settings.get(key, []) if _folder(e) not in folders), *value]
         settings[key] = value
     return settings
-
-
-def under_the_shells_cluster(in_file: Settings, environ: Mapping[str, str]) -> Settings:
-    """BATCHGANG_CLUSTER wins over a job file, whose region is then that of another cluster."""
-    named = environ.get(CLUSTER_VARIABLE, "").strip().lower()
-    if not named or in_file.get("cluster", named).lower() == named:
-        return in_file
-    return {key: value for key, value in in_file.items() if key not in ("cluster", "region")}
 
 
 def as_flag_texts(settings: Settings) -> Settings:

@@ -5,6 +5,8 @@ command travels in a file, and the job gets only that file's folder, as BATCHGAN
 """
 
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 
 JOB_URL = "BATCHGANG_JOB_URL"
@@ -109,6 +111,12 @@ class JobPlace:
     def live_key(self) -> str:
         """Of the latest attempt that has run for a few seconds."""
         return f"{self.prefix}live.json"
+
+    def last_attempt_among(self, prefixes: Iterable[str]) -> int:
+        """Returns the highest N of any `attempt-N/` folder of this job's, or 0."""
+        names = (each.removeprefix(self.prefix) for each in prefixes)
+        numbered = (re.fullmatch(r"attempt-(\d{1,2})/", name) for name in names)
+        return max((int(each[1]) for each in numbered if each), default=0)
 
     def report_key(self, attempt: int) -> str:
         return f"{self.prefix}attempt-{attempt}/report.json"

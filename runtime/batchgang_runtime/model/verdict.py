@@ -26,6 +26,10 @@ class Outcome(str, Enum):
     HUNG = "hung"
     STOPPED = "stopped"
 
+    @property
+    def heading(self) -> str:
+        return self.value.upper().replace("_", " ")
+
 
 class Cause(str, Enum):
     """The kind of ending, finer than the outcome. The codes are stable: see docs/jobs.md."""
@@ -124,6 +128,10 @@ class Verdict:
     cause: Cause = Cause.UNKNOWN
     notes: tuple[Note, ...] = ()
 
+    @property
+    def notes_on_outputs(self) -> list[Note]:
+        return [each for each in self.notes if each.kind in (NOT_SAVED, LEFT_BEHIND)]
+
     def with_notes(self, *notes: Note) -> "Verdict":
         advice = "\n".join(filter(None, [self.advice, *(each.text for each in notes)]))
         return replace(self, advice=advice, notes=(*self.notes, *notes))
@@ -165,7 +173,7 @@ def as_shell(code: int) -> int:
 
 
 def render(verdict: Verdict, time_use: str = "") -> str:
-    lines = [_heading(verdict.outcome) + verdict.summary, *render_evidence(verdict.evidence)]
+    lines = [f"{verdict.outcome.heading}: {verdict.summary}", *render_evidence(verdict.evidence)]
     lines += filter(None, [verdict.advice, time_use])
     if verdict.exit_code:
         lines.append(f"The job's exit code is {verdict.exit_code}.")
@@ -174,11 +182,7 @@ def render(verdict: Verdict, time_use: str = "") -> str:
 
 def outcome_of_line(line: str) -> Outcome | None:
     """A logged verdict begins with its outcome's code. Returns None for its other lines."""
-    return next((each for each in Outcome if line.startswith(_heading(each))), None)
-
-
-def _heading(outcome: Outcome) -> str:
-    return f"{outcome.value.upper().replace('_', ' ')}: "
+    return next((each for each in Outcome if line.startswith(f"{each.heading}: ")), None)
 
 
 def render_evidence(evidence: str) -> list[str]:

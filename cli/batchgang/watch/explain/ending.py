@@ -16,7 +16,6 @@ from batchgang_runtime.model.phrases import describe_exit, duration
 from batchgang_runtime.model.verdict import (
     EXIT_BAD_NODE,
     EXIT_MISCONFIGURED,
-    LEFT_BEHIND,
     NOT_SAVED,
     Cause,
     Note,
@@ -34,7 +33,6 @@ _INCOMPLETE = Note(NOT_SAVED, "The outputs in S3 may be incomplete.")
 _UNCONFIRMED = Note(
     NOT_SAVED, "Batch has forgotten this job, so nothing confirms that its last upload ended."
 )
-_OF_OUTPUTS = (NOT_SAVED, LEFT_BEHIND)
 _HOST_FAULT = re.compile(r"Cannot(Create|Start|Inspect)ContainerError|DockerTimeoutError")
 _AUTO_CANCELLED = "JobStateTimeLimit"
 # Stopping a job can cause these, so they do not say why it ended.
@@ -70,7 +68,7 @@ def _from_the_report_alone(job: Job, reported: Verdict | None) -> Verdict:
 
 def _notes_on_outputs(job: Job, main: NodeRun, reported: Verdict | None) -> list[Note]:
     """They hold even where Batch's reason, such as a cancel, replaces the report's verdict."""
-    notes = [each for each in reported.notes if each.kind in _OF_OUTPUTS] if reported else []
+    notes = reported.notes_on_outputs if reported else []
     was_killed = main.exit_code == _EXIT_KILLED or HOST_LOST in main.reason
     return [*notes, _INCOMPLETE] if job.place and main.started_ms and was_killed else notes
 

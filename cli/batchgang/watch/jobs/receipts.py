@@ -142,9 +142,7 @@ def _stored_runs(aws: Aws, place: JobPlace) -> list[NodeRun]:
 
 def _last_folder(aws: Aws, place: JobPlace) -> int:
     found = aws.s3.list_objects_v2(Bucket=place.bucket, Prefix=place.prefix, Delimiter="/")
-    names = (each["Prefix"].removeprefix(place.prefix) for each in found.get("CommonPrefixes", []))
-    numbered = (re.fullmatch(r"attempt-(\d{1,2})/", name) for name in names)
-    return max((int(each[1]) for each in numbered if each), default=0)
+    return place.last_attempt_among(each["Prefix"] for each in found.get("CommonPrefixes", []))
 
 
 def _time_ms(stored: Any) -> int:

@@ -1,6 +1,6 @@
 """`batchgang ls`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -101,7 +101,7 @@ def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Job], bo
     queues = [cluster.fleet(wanted.fleet).queue] if wanted.fleet else cluster.queues
     is_theirs = caller(aws).may_own if wanted.mine else lambda _: True
 
-    def admitted(jobs: Iterable[Job]) -> Iterable[Job]:
+    def admitted(jobs: Iterable[Job]) -> Iterator[Job]:
         return (job for job in jobs if is_theirs(job.user) and wanted.admits(job))
 
     # In this order, so that a job that ends in between is in one list or the other.
@@ -112,7 +112,7 @@ def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Job], bo
         for each in newest_first(aws, queues)
         if each["jobId"] not in known and (each.get("stoppedAt") or now_ms()) >= since_ms
     )
-    recent = iter(admitted(jobs_of(aws, others)))
+    recent = admitted(jobs_of(aws, others))
     jobs = {job.id: job for job in (*admitted(active), *islice(recent, wanted.limit))}
     return sorted(jobs.values(), key=lambda job: -job.created_ms), next(recent, None) is not None
 

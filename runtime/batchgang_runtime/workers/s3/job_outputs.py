@@ -6,7 +6,6 @@ The node does this, and not `submit`, as that job may not even have started at t
 import json
 import os
 import posixpath
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -61,8 +60,7 @@ def _with_links_followed(
 
 def _last_attempt(s3: Any, place: JobPlace) -> int:
     found = s3.list_objects_v2(Bucket=place.bucket, Prefix=place.prefix, Delimiter="/")
-    folders = (re.search(r"/attempt-(\d+)/$", f["Prefix"]) for f in found.get("CommonPrefixes", ()))
-    return max((int(each[1]) for each in folders if each), default=1)
+    return place.last_attempt_among(each["Prefix"] for each in found.get("CommonPrefixes", ())) or 1
 
 
 def _gang(s3: Any, place: JobPlace, attempt: int) -> list[int]:
