@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from batchgang.aws.limits import MOST_ATTEMPTS
+from batchgang.watch.explain.secrets import is_a_token
 from batchgang.watch.jobs.submission import Submission
 from batchgang_infra.names import TAG_TEXT
 from batchgang_runtime.model.errors import ConfigError
@@ -157,6 +158,11 @@ def _check_secret(name: str, secret: str, env: Mapping[str, str]) -> None:
         )
     if os.environ.get(name) == secret:
         raise ConfigError(f"--secret {name} was given the value of ${name}, not an id", advice)
+    if is_a_token(secret_id):
+        raise ConfigError(
+            f"--secret {name} seems to have been given a token, not an id",
+            f"{advice} If that is its name, pass its ARN.",
+        )
 
 
 def _check_tag(key: str, value: str) -> None:

@@ -1,7 +1,8 @@
 """The verdict as a JSON file, for programs."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from batchgang_runtime.model.bench import BenchResult
@@ -49,6 +50,19 @@ class Report:
 
     def render(self) -> str:
         return render(self.verdict, self.time_use)
+
+    def reworded(self, change: Callable[[str], str]) -> "Report":
+        """Changes every text that may quote what a rank printed."""
+        if timeline := self.timeline:
+            marks = tuple(replace(each, text=change(each.text)) for each in timeline.marks)
+            timeline = replace(timeline, marks=marks)
+        return replace(
+            self,
+            verdict=self.verdict.reworded(change),
+            warnings=tuple(map(change, self.warnings)),
+            recoveries=tuple(replace(each, why=change(each.why)) for each in self.recoveries),
+            timeline=timeline,
+        )
 
     def to_json(self) -> str:
         data = asdict(self)

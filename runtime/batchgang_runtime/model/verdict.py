@@ -1,6 +1,6 @@
 """How a job ended, and how that is put in words."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -131,6 +131,15 @@ class Verdict:
     @property
     def notes_on_outputs(self) -> list[Note]:
         return [each for each in self.notes if each.kind in (NOT_SAVED, LEFT_BEHIND)]
+
+    def reworded(self, change: Callable[[str], str]) -> "Verdict":
+        return replace(
+            self,
+            summary=change(self.summary),
+            evidence=change(self.evidence),
+            advice=change(self.advice),
+            notes=tuple(replace(each, text=change(each.text)) for each in self.notes),
+        )
 
     def with_notes(self, *notes: Note) -> "Verdict":
         advice = "\n".join(filter(None, [self.advice, *(each.text for each in notes)]))

@@ -3,11 +3,12 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from batchgang_runtime.diagnosis.secret_values import without_secrets
 from batchgang_runtime.diagnosis.verdicts import with_save_failure
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.report import Report
@@ -30,6 +31,11 @@ class ReportStore:
         self._on_report = on_report
         self._copies: list[_File | _Object] = []
         self._final: Report | None = None
+        self._secrets: Mapping[str, str] = {}
+
+    def keep_out(self, secrets: Mapping[str, str]) -> None:
+        """A rank's error may quote one of these variables, and a report's summary gets mailed."""
+        self._secrets = secrets
 
     async def add_file(self, name: str | None) -> None:
         """Raises ConfigError if it cannot be written."""
@@ -62,6 +68,8 @@ class ReportStore:
 
     async def _save(self, report: Report) -> str | None:
         """Returns the error text, or None if every copy was saved. No copy waits for another."""
+        if self._secrets:
+            report = report.reworded(lambda text: without_secrets(text, self._secrets, {}))
         if self._on_report:
             self._on_report(report)
         failures = await asyncio.gather(*(copy.save(report) for copy in self._copies))

@@ -2,13 +2,13 @@
 
 import json
 import signal
-import uuid
 import zipfile
 from contextlib import suppress
 
 from support.fake_gpus import LOADED, NO_CUDA, NO_NETWORK, NO_TORCH, logged
 from support.gang import NO_CHECK, python, wait_until
 
+TOKEN = "0f3c9b7e51d24a68"  # the same in every test, as they share the secret that holds it
 SAVE = "open(os.environ['BATCHGANG_OUTPUT_DIR'] + '/last.txt', 'w').write(os.environ['RANK'])\n"
 
 
@@ -65,10 +65,22 @@ def test_a_failed_checks_logs_are_downloaded(aws):
     assert {each.parent.name for each in kept} == {"node-0", "node-1"}
 
 
+def test_a_secret_that_a_rank_quotes_stays_out_of_the_report_and_the_mail(aws):
+    aws.plan(events=True)
+    store_secret(aws, "fake/token", TOKEN)
+    code = "import os; raise ValueError('bad header ' + os.environ['TOKEN'])"
+    flags = "--secret=TOKEN=fake/token", "--restarts=1"
+    assert submit(aws, *NO_CHECK, *flags, "--", "python", "-c", code).returncode == 1
+    [job] = aws.jobs()
+    report, [mail] = aws.run("report", job, "--json").stdout, aws.mail(after=job)
+    assert "bad header ${TOKEN}" in json.loads(report)["recoveries"][0]["why"]
+    assert "bad header ${TOKEN}" in mail["text"] and TOKEN not in report + mail["text"]
+
+
 def test_the_command_its_variables_and_its_folder_arrive_intact(aws):
     odd = ["", "Ref::x", "'\"`$(id)` \\", "a\nb\r", "naïve 数据 🙂", "--", "--help", "x" * 50_000]
     odd.append("\udcff")  # a byte that is not UTF-8
-    secret_id, value = "fake/token", uuid.uuid4().hex
+    secret_id, value = "fake/token", TOKEN
     store_secret(aws, secret_id, value)
     store_secret(aws, "fake/keys", keys := json.dumps({"WHOLE": value}))
     (aws.folder / "bin").mkdir()

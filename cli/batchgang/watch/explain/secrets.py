@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from batchgang_runtime.diagnosis.secret_values import TELLING_NAME
@@ -16,10 +16,11 @@ _NUMBER = re.compile(r"[\d.e_-]{0,9}|true|false", re.IGNORECASE)  # as in MAX_TO
 _NAMED = re.compile(
     r"""(?<![\w-])(?=(--[\w-]+[= ]|[\w-]+=|[\w-]+": ?)("[^"]*"|'[^']*'|[^\s;&|-][^\s;&|]*))"""
 )
+_TOKEN_PREFIX = r"(?:hf_|ghp_|github_pat_|sk-|xox[bp]-)"
 _BY_SHAPE = re.compile(
     r"(?<=://)[^/\s@]+(?=@)"  # a URL's user and password
     r"|(?<=Bearer )[\w.~+/=-]+"
-    r"|\b(?:hf_|ghp_|github_pat_|sk-|xox[bp]-)[\w-]{20,}"
+    rf"|\b{_TOKEN_PREFIX}[\w-]{{20,}}"
 )
 
 
@@ -39,14 +40,14 @@ def hidden(text: str, secrets: Iterable[str]) -> str:
 
 
 def hidden_in_verdict(verdict: Verdict, secrets: Collection[str]) -> Verdict:
-    """An error often quotes the command's arguments."""
-    return replace(
-        verdict,
-        summary=hidden(verdict.summary, secrets),
-        evidence=hidden(verdict.evidence, secrets),
-        advice=hidden(verdict.advice, secrets),
-        notes=tuple(replace(each, text=hidden(each.text, secrets)) for each in verdict.notes),
-    )
+    """An error often quotes the command's arguments, or a request with its token."""
+    tokens = filter(is_a_token, re.findall(r"[\w-]+", f"{verdict.summary} {verdict.evidence}"))
+    return verdict.reworded(partial(hidden, secrets={*secrets, *tokens}))
+
+
+def is_a_token(text: str) -> bool:
+    """It asks for a long unbroken run, as the name of a secret may begin as a token does."""
+    return bool(re.match(_TOKEN_PREFIX, text) and re.search("[A-Za-z0-9]{20}", text))
 
 
 def _secrets_of(name: str, value: str) -> Iterator[str]:
