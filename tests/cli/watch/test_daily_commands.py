@@ -8,7 +8,9 @@ import pytest
 
 from batchgang.aws.identity import USER_TAG
 from batchgang_infra.names import CLUSTER_TAG
+from batchgang_runtime.model.verdict import Cause, failed
 from support.in_process import command_in
+from support.watched_jobs import store_report, submit_with_place
 
 
 @pytest.fixture
@@ -65,6 +67,27 @@ def test_ls_filters_and_adds_up_what_status_gives_for_each(aws, batchgang, submi
     assert sum(costs) < 0.005 or f"${sum(costs):.2f} on demand" in shown.stderr
     assert "not listed or counted" in batchgang("ls", "--limit", 1).stderr
     assert "may be missing" in batchgang("ls", "--since", "30d").stderr
+
+
+@pytest.mark.parametrize("is_held", [False, True], ids=["exit 143", "a cancelled hold"])
+def test_a_failure_that_batch_takes_for_a_stop_is_listed_as_failed(aws, batchgang, is_held):
+    aws.plan(simulated=True)
+    job, place = submit_with_place(aws)
+    aws.wait(job, "RUNNING")
+    store_report(aws, place, failed(Cause.RANK_FAILED, "rank 0 failed", "", code=143))
+    batchgang("cancel", job) if is_held else aws.exit(job, 0, 143)
+    aws.wait(job)
+    assert "FAILED (exit 143)" in batchgang("ls", "--status", "failed").stdout
+    assert batchgang("ls", "--status", "stopped,cancelled", "--json").stdout == "[]\n"
+    assert json.loads(batchgang("status", job, "--json").stdout)["state"] == "failed"
+
+
+def test_the_time_that_a_job_ran_counts_every_attempt(aws, batchgang):
+    job = aws.submit(["true"], tags={CLUSTER_TAG: "fake"})
+    attempts = [{"startedAt": at, "stoppedAt": at + 600_000} for at in (1_000_000, 9_000_000)]
+    record = {**aws.describe(job), **attempts[1], "status": "FAILED", "attempts": attempts}
+    aws.reply("batch:DescribeJobs", {"jobs": [record]})
+    assert "  20 min  " in batchgang("ls").stdout
 
 
 def test_a_job_without_a_price_is_not_counted_as_free(aws, batchgang, submit):

@@ -151,7 +151,8 @@ def _source_of_job(aws: Aws, cluster: Cluster, wanted: str | None, attempt: int 
     if not job.attempt_has_ended(attempt):
         caveat = f"job {job.short_id} is {job.status}: there may be more outputs later"
     elif job.status != "SUCCEEDED" or attempt < job.attempt:
-        caveat = f"attempt {attempt} of job {job.short_id} failed: its outputs may be incomplete"
+        which = f"attempt {attempt} of job {job.short_id}"
+        caveat = f"{which} did not succeed, so its outputs may be incomplete"
     return _Source(job.place, job.id, attempt, output_folders(aws, job), job.main_node, caveat)
 
 

@@ -6,15 +6,16 @@ from batchgang.aws.cluster import Cluster
 from batchgang.watch.explain.states import state_of
 from batchgang.watch.jobs.find import fleet_of
 from batchgang.watch.jobs.record import Job
+from batchgang_runtime.model.verdict import Verdict
 
 
-def job_facts(cluster: Cluster, job: Job) -> dict[str, object]:
+def job_facts(cluster: Cluster, job: Job, verdict: Verdict | None = None) -> dict[str, object]:
     fleet = fleet_of(cluster, job)
     return {
         "id": job.id,
         "name": job.name,
         "status": job.status,
-        "state": state_of(job),
+        "state": state_of(job, verdict),
         "reason": job.reason or None,
         "cancelled": job.cancelled,
         "fleet": fleet.name if fleet else None,

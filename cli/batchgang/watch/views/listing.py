@@ -15,7 +15,7 @@ from batchgang.aws.session import Aws
 from batchgang.watch.api import ending
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.reason_codes import blockage_in
-from batchgang.watch.explain.states import has_state, state_of
+from batchgang.watch.explain.states import has_state, needs_its_verdict, state_of
 from batchgang.watch.explain.words import dollars
 from batchgang.watch.jobs.fetch import newest_first, unfinished, with_nodes
 from batchgang.watch.jobs.filters import has_tags, is_of_user
@@ -26,7 +26,9 @@ from batchgang.watch.jobs.surroundings import prices_of
 from batchgang.watch.terminal import Terminal, harmless
 from batchgang.watch.views.facts import cost_facts, job_facts
 from batchgang_runtime.model.phrases import count, duration
-from batchgang_runtime.model.verdict import Cause
+from batchgang_runtime.model.verdict import Cause, Verdict
+
+Listed = tuple[Job, Verdict | None]
 
 _NEVER_WRAPS = 1000
 _SLACK_MS = 60_000  # so that --since 7d is not taken for more than 7 days
@@ -50,17 +52,22 @@ class Wanted:
     limit: int | None = None  # of ended jobs
 
     def admits(self, job: Job) -> bool:
+        """As far as Batch's record tells. A verdict can still turn a job's state to failed."""
         return (
-            (not self.states or has_state(job, self.states))
+            (self.admits_state(job, None) or "failed" in self.states)
             and has_tags(job, self.tags)
             and (self.user is None or is_of_user(job, self.user))
         )
+
+    def admits_state(self, job: Job, verdict: Verdict | None) -> bool:
+        return not self.states or has_state(job, verdict, self.states)
 
 
 @dataclass(frozen=True)
 class Row:
     job: Job
     hourly_price: float | None  # of a node
+    verdict: Verdict | None = None  # only where Batch's record cannot tell its state
 
     @property
     def cost(self) -> float | None:
@@ -71,23 +78,19 @@ class Row:
 
 
 def show_jobs(aws: Aws, cluster: Cluster, wanted: Wanted, as_json: bool) -> None:
-    jobs, is_cut = list_jobs(aws, cluster, wanted)
-    rows = list(map(Row, with_nodes(aws, jobs), prices_of(aws, cluster, jobs)))
+    listed, is_cut = list_jobs(aws, cluster, wanted)
+    jobs, verdicts = [job for job, _ in listed], [verdict for _, verdict in listed]
+    rows = list(map(Row, with_nodes(aws, jobs), prices_of(aws, cluster, jobs), verdicts))
     terminal = Terminal()
     if as_json:
-        terminal.json(
-            [
-                job_facts(cluster, r.job) | cost_facts(r.job.node_hours(), r.hourly_price)
-                for r in rows
-            ]
-        )
+        terminal.json([_facts(cluster, row) for row in rows])
     elif not rows:
         terminal.error(f"No such jobs in cluster {cluster.name}. `batchgang submit` starts one.")
     else:
         headings = ("ID", "Name", "Status", "Fleet", "Nodes", "Submitted", "Ran", "Cost", "User")
         table = Table(*headings, box=None, pad_edge=False)
         for row in rows:
-            table.add_row(*map(harmless, _cells(aws, cluster, row)))
+            table.add_row(*map(harmless, _cells(cluster, row)))
         Console(markup=False, highlight=False, emoji=False, width=_NEVER_WRAPS).print(table)
         terminal.error(describe_total(rows))
         if is_cut:
@@ -96,13 +99,16 @@ def show_jobs(aws: Aws, cluster: Cluster, wanted: Wanted, as_json: bool) -> None
         terminal.error("Batch forgets a job 7 days after its end, so older ones may be missing.")
 
 
-def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Job], bool]:
+def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Listed], bool]:
     """Newest first, with every unfinished job, as those cost money. Also whether there are more."""
     queues = [cluster.fleet(wanted.fleet).queue] if wanted.fleet else cluster.queues
     is_theirs = caller(aws).may_own if wanted.mine else lambda _: True
 
-    def admitted(jobs: Iterable[Job]) -> Iterator[Job]:
-        return (job for job in jobs if is_theirs(job.user) and wanted.admits(job))
+    def admitted(jobs: Iterable[Job]) -> Iterator[Listed]:
+        for job in (each for each in jobs if is_theirs(each.user) and wanted.admits(each)):
+            verdict = _verdict_if_needed(aws, job)
+            if wanted.admits_state(job, verdict):
+                yield job, verdict
 
     # In this order, so that a job that ends in between is in one list or the other.
     active = list(jobs_of(aws, unfinished(aws, queues)))
@@ -113,8 +119,15 @@ def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Job], bo
         if each["jobId"] not in known and (each.get("stoppedAt") or now_ms()) >= since_ms
     )
     recent = admitted(jobs_of(aws, others))
-    jobs = {job.id: job for job in (*admitted(active), *islice(recent, wanted.limit))}
-    return sorted(jobs.values(), key=lambda job: -job.created_ms), next(recent, None) is not None
+    by_id = {each[0].id: each for each in (*admitted(active), *islice(recent, wanted.limit))}
+    listed = sorted(by_id.values(), key=lambda each: -each[0].created_ms)
+    return listed, next(recent, None) is not None
+
+
+def _verdict_if_needed(aws: Aws, job: Job) -> Verdict | None:
+    with suppress(ClientError):
+        return ending(aws, job).verdict if needs_its_verdict(job) else None
+    return None
 
 
 def describe_total(rows: Sequence[Row]) -> str:
@@ -128,36 +141,47 @@ def describe_total(rows: Sequence[Row]) -> str:
     return f"{text}. Instances also bill while they start and idle."
 
 
-def _cells(aws: Aws, cluster: Cluster, row: Row) -> list[str]:
+def _facts(cluster: Cluster, row: Row) -> dict[str, object]:
+    costs = cost_facts(row.job.node_hours(), row.hourly_price)
+    return job_facts(cluster, row.job, row.verdict) | costs
+
+
+def _cells(cluster: Cluster, row: Row) -> list[str]:
     job, now = row.job, now_ms()
     fleet = fleet_of(cluster, job)
-    is_timed = job.started_ms and (job.stopped_ms if job.has_ended else job.status == "RUNNING")
-    ran_ms = (job.stopped_ms if job.has_ended else now) or now
+    ran_ms = _ran_ms(job, now)
     return [
         job.short_id,
         job.name,
-        _status(aws, job),
+        _status(job, row.verdict),
         fleet.name if fleet else job.queue,
         str(job.nodes),
         f"{duration((now - job.created_ms) / 1000)} ago",
-        duration((ran_ms - (job.started_ms or 0)) / 1000) if is_timed else "-",
+        "-" if ran_ms is None else duration(ran_ms / 1000),
         "unknown" if row.cost is None else dollars(row.cost) if row.cost else "-",
         (job.user or "-").rpartition("/")[2],
     ]
 
 
-def _status(aws: Aws, job: Job) -> str:
-    state = state_of(job)
+def _ran_ms(job: Job, now: int) -> int | None:
+    """In all its attempts, as its cost is. None if none has started."""
+    spans = [(each.started_ms, each.stopped_ms) for each in job.attempts]
+    if job.status == "RUNNING" or (job.has_ended and not spans):
+        spans.append((job.started_ms, job.stopped_ms if job.has_ended else now))
+    ran_ms = [stop - start for start, stop in spans if start and stop]
+    return sum(ran_ms) if ran_ms else None
+
+
+def _status(job: Job, verdict: Verdict | None) -> str:
+    state = state_of(job, verdict)
     if state in ("cancelled", "timed-out"):
         return state.upper().replace("-", " ")
     if state == "stopped":
-        with suppress(ClientError):  # only its report says why
-            return _WHY_STOPPED.get(ending(aws, job).verdict.cause, "STOPPED")
-        return "STOPPED"
+        return _WHY_STOPPED.get(verdict.cause, "STOPPED") if verdict else "STOPPED"
     if job.cancelled and not job.has_ended:
         return f"{job.status} (cancelled)"
     if state == "failed":
-        return f"FAILED (exit {attempt_verdict(job, job.attempt, None).exit_code})"
+        return f"FAILED (exit {(verdict or attempt_verdict(job, job.attempt, None)).exit_code})"
     if job.status == "RUNNABLE" and blockage_in(job.reason):
         return "RUNNABLE (blocked)"
     if job.status == "PENDING" and job.depends_on:

@@ -29,7 +29,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.lineup import Lineup
 from batchgang_runtime.model.phrases import duration, numbered
 from batchgang_runtime.model.variables import CHECKPOINT_DIR
-from batchgang_runtime.model.verdict import Outcome
+from batchgang_runtime.model.verdict import Verdict
 
 _MOST_RECOVERIES = 5
 
@@ -45,6 +45,10 @@ class Status:
     lineup: Lineup | None = None  # of a running job that can outlive a node
     live: Reading | None = None
     request: Request | None = None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.endings[-1].verdict if self.job.has_ended else None
 
     def startup(self, attempt: int) -> dict[str, float]:
         report = next((end.reported for end in self.endings if end.attempt == attempt), None)
@@ -152,10 +156,7 @@ def _lines(cluster: Cluster, status: Status) -> Iterator[str]:
 
 
 def _is_or_was(status: Status) -> str:
-    job, state = status.job, state_of(status.job)
-    if job.has_ended and state in ("stopped", "failed"):  # of a forgotten job, only this tells
-        is_stopped = status.endings[-1].verdict.outcome is Outcome.STOPPED
-        state = "stopped" if is_stopped else "failed"
+    job, state = status.job, state_of(status.job, status.verdict)
     words = {"cancelled": "was cancelled", "timed-out": "timed out", "stopped": "was stopped"}
     return words.get(state, f"is {job.status}")
 
@@ -174,10 +175,9 @@ def _since(time_ms: int) -> str:
 
 
 def _facts(cluster: Cluster, status: Status) -> dict[str, object]:
-    job = status.job
-    verdict = status.endings[-1].verdict if job.has_ended else None
+    job, verdict = status.job, status.verdict
     return {
-        **job_facts(cluster, job),
+        **job_facts(cluster, job, verdict),
         "outcome": verdict.outcome if verdict else None,
         "exit_code": verdict.exit_code if verdict else None,
         "explanation": [verdict.summary] if verdict else status.explanation,
