@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batchgang.aws.cluster import Cluster
 from batchgang.aws.session import Aws
@@ -16,6 +16,7 @@ from batchgang.watch.jobs.record import Job, read_job
 from batchgang.watch.outputs.transfer import stored_under
 from batchgang_runtime.model.data_sets import DataSet
 from batchgang_runtime.model.errors import ConfigError
+from batchgang_runtime.model.options import job_folder, read_value
 from batchgang_runtime.model.output_tree import names_under, plan_download
 from batchgang_runtime.model.phrases import count, size
 
@@ -44,6 +45,7 @@ class Source:
 def find_source(aws: Aws, cluster: Cluster, option: str, notices: Notices) -> Source:
     """Looks at the files of a job that has ended. Raises ConfigError."""
     folder, _, place = option.partition(JOB_OUTPUTS)
+    read_value("the folder of --data", folder, job_folder)
     wanted, _, path = place.partition("/")
     path = posixpath.normpath(f"/{path}").strip("/")
     job = find_job(aws, cluster, wanted)
@@ -69,6 +71,20 @@ def find_source(aws: Aws, cluster: Cluster, option: str, notices: Notices) -> So
     if job.status != "SUCCEEDED":
         notices.warn(f"job {job.short_id} did not succeed, so its outputs may be incomplete")
     return Source(folder, job, path)
+
+
+def refuse_stale_data(inherited: Sequence[Source], after: Sequence[Job]) -> None:
+    """Run again after a new `train`, an evaluation would still read the old one's model."""
+    ids = {job.id for job in after}
+    for source in (each for each in inherited if each.job.id not in ids):
+        if new := next((job for job in after if job.name == source.job.name), None):
+            old = source.job
+            raise ConfigError(
+                f"this job would wait for job {new.short_id} ({new.name}), but take "
+                f"{source.folder} from job {old.short_id} ({old.name})",
+                f"Add --data {replace(source, job=new).by_id}, "
+                f"or to keep the old files, --data {source.by_id}",
+            )
 
 
 def jobs_to_wait_for(aws: Aws, jobs: Sequence[Job], notices: Notices) -> tuple[str, ...]:

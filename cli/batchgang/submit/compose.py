@@ -10,7 +10,7 @@ from batchgang.aws.errors import aws_errors
 from batchgang.aws.session import Aws
 from batchgang.notices import Notices
 from batchgang.submit.arguments import JOB_OUTPUTS
-from batchgang.submit.chaining import all_before, find_source, jobs_to_wait_for
+from batchgang.submit.chaining import all_before, find_source, jobs_to_wait_for, refuse_stale_data
 from batchgang.submit.defaults import with_commands_defaults
 from batchgang.submit.git import git_commit
 from batchgang.submit.like import StoredCode, like
@@ -37,7 +37,7 @@ def compose_job(
     cleanup: ExitStack,
 ) -> JobSpec:
     """AWS is asked only about jobs that are named, so most mistakes are found without it."""
-    code = None
+    code, given_data = None, settings.get("data", [])
     if "like" in settings:
         settings, code = like(*opened(), settings, notices, cleanup)
     folder = None if settings.get("no_upload") else code.folder if code else folder
@@ -48,13 +48,14 @@ def compose_job(
     variables = list(spec.env)
 
     after = [find_job(*opened(), each) for each in settings.get("after", [])]
-    unfinished = [each.job for each in sources.values() if not each.job.has_ended]
-    if after or unfinished:
+    refuse_stale_data([sources[each] for each in sources if each not in given_data], after)
+    after += [each.job for each in sources.values() if not each.job.has_ended]
+    if after:
         aws, _ = opened()
-        ids = jobs_to_wait_for(aws, [*after, *unfinished], notices)
+        ids = jobs_to_wait_for(aws, after, notices)
         spec = replace(spec, after=ids, all_before=all_before(aws, ids))
     by_id: Settings = {
-        "after": [job.id for job in after],
+        "after": list(dict.fromkeys(job.id for job in after)),
         "data": [sources[each].by_id if each in sources else each for each in data],
     }
     if given := [key for key in ("resume", "from") if key in settings]:

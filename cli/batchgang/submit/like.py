@@ -1,5 +1,6 @@
 """`submit --like`: an earlier job's settings and code, from its folder in S3."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -53,6 +54,7 @@ def like(
     elif file.code_key and not settings.get("no_upload"):
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="batchgang-")))
         _fetch_code(aws, job, file.code_key, folder)
+        _require_requirements(job, folder, changes.get("requirements"))
         code = StoredCode(folder, file.links, submission)
         uses = f"the code that it had ({submission.folder}{describe_commit(submission.git)})"
     notices.say(f"like job {job.short_id} ({job.name}), with {uses}")
@@ -121,6 +123,14 @@ def _refuse_anothers_secrets(aws: Aws, job: Job, settings: Settings, changes: Se
         raise ConfigError(
             f"job {job.short_id} is not yours, and its {what} seems to hold a secret",
             f"Give your own, with {fix}.",
+        )
+
+
+def _require_requirements(job: Job, code: Path, file: str | None) -> None:
+    if file and not os.path.isfile(code / file):  # noqa: PTH113 (Path's raises for a long name)
+        raise ConfigError(
+            f"--requirements is {file[:200]!r}, which is not in the code of job {job.short_id}",
+            _NEW_CODE,
         )
 
 

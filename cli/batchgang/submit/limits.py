@@ -28,10 +28,11 @@ def with_limits(
         notices.append(f"the fleet's time limit is {duration(timeout_s)}; --timeout sets another")
     if cap:
         variables[COST_CAP] = repr(cap.usd)
-        notices.append(
-            f"--max-cost ${cap.usd:,.10g} pays for {duration(cap.seconds)}, so the job is stopped "
-            f"after {duration(cap.working_s(options))}, in time to save and upload"
-        )
+        working_s = cap.working_s(options)
+        end = f"so the job is stopped after {duration(working_s)}, in time to save and upload"
+        if timeout_s and timeout_s < working_s:
+            end = f"but the time limit ends the job first, after {duration(timeout_s)}"
+        notices.append(f"--max-cost ${cap.usd:,.10g} pays for {duration(cap.seconds)}, {end}")
         # In case the main node is too broken to keep the cap.
         timeout_s = min(timeout_s or LONGEST_TIMEOUT_S, math.floor(cap.seconds))
     return replace(spec, timeout_s=timeout_s, variables={**spec.variables, **variables}), notices

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgang.submit.arguments import parse_dollars, parse_duration_s, parse_env, parse_pairs
+from batchgang_runtime.launchers.command_words import split_assignments
 from batchgang_runtime.model.options import OPTIONS, read_options
 
 Settings = dict[str, Any]
@@ -48,6 +49,9 @@ def merged(base: Settings, changes: Settings) -> Settings:
         if rival in settings:
             replaced = changes.get(key, {})
             settings[rival] = {k: v for k, v in settings[rival].items() if k not in replaced}
+    if "command" in settings:
+        named = {*changes.get("env", {}), *changes.get("secret", {})}
+        settings["command"] = _without_assignments(settings["command"], named)
     for key, value in changes.items():
         if value and key in _BY_NAME:
             value = {**settings.get(key, {}), **value}
@@ -64,6 +68,14 @@ def as_flag_texts(settings: Settings) -> Settings:
         key: [f"{name}={text}" for name, text in value.items()] if key in _BY_NAME else value
         for key, value in settings.items()
     }
+
+
+def _without_assignments(command: list[str], names: set[str]) -> list[str]:
+    """The LR=3 of `LR=3 python train.py` would win over --env LR=5, as it does in a shell."""
+    assigned, rest = split_assignments(command)
+    if not names & assigned.keys():
+        return command
+    return [*(f"{name}={text}" for name, text in assigned.items() if name not in names), *rest]
 
 
 def _folder(data: str) -> str:

@@ -107,7 +107,7 @@ def _job_path(text: str) -> str:
     return posixpath.normpath(text)
 
 
-def _job_folder(text: str) -> str:
+def job_folder(text: str) -> str:
     """One that we put something in the place of."""
     path = _job_path(text)
     if path == "." or path.startswith("/") or path.split("/")[0] == "..":
@@ -119,7 +119,7 @@ def _data(text: str) -> str:
     folder, _, place = text.partition("=s3://")
     if not re.fullmatch(r"[\w.-]{3,255}(/.*)?", place, re.ASCII):
         raise ValueError("like data=s3://bucket/prefix")
-    return f"{_job_folder(folder)}=s3://{place}"
+    return f"{job_folder(folder)}=s3://{place}"
 
 
 def _command(text: str) -> str:
@@ -228,7 +228,7 @@ class JobOptions:
     )
     checkpoints: str | None = option(
         None,
-        _job_folder,
+        job_folder,
         "DIR",
         "The script's own checkpoint folder. It is the same on every node and in every attempt.",
     )

@@ -170,10 +170,52 @@ def test_a_job_waits_without_nodes_and_never_runs_after_a_failure(aws, batchgang
     assert followed.returncode == 143 and "never ran" in followed.stderr
     assert "STOPPED (never ran)" in batchgang("ls", "--status", "stopped").stdout
 
-    refused = batchgang(*CPU, "--after", "second", "--", "true")
-    assert refused.returncode == 78 and "would never run" in refused.stderr
+    url = JobPlace.from_url(aws.describe(second)["tags"]["batchgang:url"])
+    partial = url.node_outputs_prefix(1, 0) + "model"
+    aws.client("s3").put_object(Bucket=url.bucket, Key=partial, Body=b"half")
+    for words in ((*CPU, "--after", "second", "--", "true"), ("submit", "--like", third)):
+        refused = batchgang(*words)
+        assert refused.returncode == 78 and "would never run" in refused.stderr
     late = planned(batchgang, "--fleet", "cpu", "--after", "first", "--", "true")
     assert "dependsOn" not in late["submit_job"] and len(aws.jobs()) == 3
+
+
+def test_a_chain_that_runs_again_does_not_read_the_old_model_unasked(aws, batchgang, detach):
+    aws.plan(simulated=True)
+    old = detach("--fleet", "cpu", "--name", "train", "--", "true")
+    detach("--fleet", "cpu", "--name", "evaluate", "--data", "model=job:train/out", "--", "true")
+    new, again = detach("--like", "train"), ("--like", "evaluate", "--after", "train")
+    refused = batchgang("submit", *again)
+    assert refused.returncode == 78 and f"Add --data model=job:{new}/out," in refused.stderr
+    for chosen, waits_for in ((new, [new]), (old, [new, old])):
+        plan = planned(batchgang, *again, "--data", f"model=job:{chosen}/out")
+        assert [each["jobId"] for each in plan["submit_job"]["dependsOn"]] == waits_for
+
+
+def test_a_flag_wins_over_an_assignment_in_a_files_command(aws, batchgang):
+    (aws.folder / "job.toml").write_text('command = "LR=3 SEED=1 python a.py"\nfleet = "cpu"\n')
+    plan = planned(batchgang, "-f", "job.toml", "--env", "LR=5")
+    assert plan["job_file"]["env"] == {"LR": "5", "SEED": "1"}
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (("--secret", f"HF_TOKEN=hf_{'hush' * 8}"), "seems to have been given a token"),
+        (("--data", ".=job:first"), "the folder of --data is '.', but must be a folder inside"),
+        (("--requirements", "new.txt"), "--new-code"),
+    ],
+)
+def test_a_mistake_beside_like_is_refused_in_the_users_own_terms(
+    aws, batchgang, detach, words, said
+):
+    aws.plan(simulated=True)
+    (aws.folder / "train.py").write_text(f"# {aws.folder}\n")
+    secret = "--secret", "HF_TOKEN=hf_token_of_the_whole_research_team"
+    detach("--fleet", "cpu", "--name", "first", *secret, "--", "true")
+    (aws.folder / "new.txt").write_text("six\n")
+    refused = batchgang("submit", "--like", "first", *words)
+    assert refused.returncode == 78 and said in refused.stderr and "hush" not in refused.stderr
 
 
 def test_a_chain_may_share_a_checkpoint_folder_and_a_fork_may_not(aws, batchgang, detach):

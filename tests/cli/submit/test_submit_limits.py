@@ -42,6 +42,14 @@ def test_batchs_timeout_is_the_jobs_or_the_fleets_and_never_outlasts_the_cap():
     assert limit_s(LIMITED, timeout_s=99 * HOUR, submission=None) == 48 * HOUR
 
 
+def test_a_cap_promises_time_to_save_only_if_it_comes_before_the_time_limit():
+    def notice(usd):
+        return with_limits(JobSpec(["true"], max_cost=usd), LIMITED, JobOptions(), 20.0)[1][-1]
+
+    assert notice(200).endswith("stopped after 9 h 29 min, in time to save and upload")
+    assert notice(2000).endswith("but the time limit ends the job first, after 1 d")
+
+
 @pytest.mark.parametrize(
     ("fleet", "asked", "said"),
     [
