@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from batchgang_runtime.in_rank.channel import report_end_of_launch, tell
+from batchgang_runtime.in_rank.line_relay import LineRelay, say
 from batchgang_runtime.launchers.command_words import find_program
 from batchgang_runtime.launchers.hidden import leave_the_gang
 from batchgang_runtime.launchers.launcher import Surroundings
@@ -135,17 +136,21 @@ def _as_rank(step: Step, topology: Topology, local: int) -> dict[str, str]:
 def _run_tasks(step: Step, variables: Sequence[Mapping[str, str]]) -> int:
     """Returns the code of the first to fail, as a shell would give it. That one ends the rest."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # the node signals the tasks itself
-    tasks = [subprocess.Popen(step.command, env={**os.environ, **each}) for each in variables]
+    pipe = subprocess.PIPE if len(variables) > 1 else None
+    tasks = [
+        subprocess.Popen(step.command, env={**os.environ, **each}, stdout=pipe, stderr=pipe)
+        for each in variables
+    ]
+    relays = {task: LineRelay(task) for task in tasks}
     failure, failed_at, signalled = 0, 0.0, False
     running = dict(zip(tasks, variables, strict=True))
     while running:
         time.sleep(_LOOK_S)
         for task in [each for each in running if each.poll() is not None]:
             rank = running.pop(task)["SLURM_PROCID"]
+            relays[task].finish()
             if code := task.returncode:  # in torchrun's words, which the node knows
-                print(
-                    f"srun: task {rank} failed, exitcode: {code} (pid: {task.pid})", file=sys.stderr
-                )
+                say(f"srun: task {rank} failed, exitcode: {code} (pid: {task.pid})")
                 failure, failed_at = (failure, failed_at) if failure else (code, time.monotonic())
         waited_s = time.monotonic() - failed_at if failure else 0.0
         if waited_s > _GRACE_S or (waited_s > _PEERS_S and not signalled):

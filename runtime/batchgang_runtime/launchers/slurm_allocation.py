@@ -87,6 +87,8 @@ def allocation_of(script: Script, shape: Shape) -> Allocation:
             "Choose a fleet with as many, or lower the number in the script.",
         )
     notices = [f"these flags of Slurm's mean nothing here: {', '.join(ignored)}"] * bool(ignored)
+    if asked and not shape.gpus:
+        notices.append(f"the script asks Slurm for {count(asked, 'GPU')} a node, and gets none")
     if written_for != shape.nodes:
         notices.append(
             f"the script asks Slurm for {count(written_for, 'node')}, and gets {shape.nodes}"

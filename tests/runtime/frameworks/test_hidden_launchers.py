@@ -179,6 +179,13 @@ def test_variables_may_stand_before_a_launch_line(gang):
     assert run.wait() == 0 and run.output.count("] started --nnodes=2") == 2, run.output
 
 
+def test_sruns_tasks_print_whole_lines_and_a_daemon_does_not_hold_srun_up(gang):
+    task = "printf begun; sleep 0.5; echo ' and ended'; sleep 600 & printf last >&2"
+    run = gang.local(1, ["srun", "--ntasks-per-node=2", "sh", "-c", task], *NO_CHECK)
+    assert run.wait() == 0, run.output
+    assert run.output.count("] begun and ended\n") == 2 and "] lastlast\n" in run.output
+
+
 def test_only_a_job_for_slurm_gets_its_variables(gang):
     show = "echo task $SLURM_PROCID$SLURM_LOCALID$SLURM_NODEID$SLURM_NTASKS of $SLURM_JOB_ID"
     run = gang.local(2, ["srun", "--ntasks-per-node=2", "sh", "-c", show], *NO_CHECK)

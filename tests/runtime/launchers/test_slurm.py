@@ -74,6 +74,11 @@ def test_each_node_gets_what_one_was_to_get(flags, tasks, gpus):
     assert (allocation.tasks, allocation.gpus) == (tasks, gpus)
 
 
+def test_a_script_is_told_if_it_gets_none_of_its_gpus():
+    allocation = allocation_of(script_with("--gres=gpu:8"), Shape(1, 0, None))
+    assert allocation.notices == ["the script asks Slurm for 8 GPUs a node, and gets none"]
+
+
 def test_the_variables_describe_the_gang_and_not_the_request():
     allocation = allocation_of(script_with("-N 4 --ntasks-per-node 8 -c 99"), Shape(2, 8, None))
     assert allocation.notices == ["the script asks Slurm for 4 nodes, and gets 2"]
