@@ -203,7 +203,8 @@ class Coordinator:
             self._recoveries.note_start_with_fewer(len(gang.nodes), size.wanted)
         gang.say(notices.gang(gang.own, gang.layout, self._roster.address_of))
         only_leads = None if gang.own.node in gang.members else gang.own.node
-        gang.say(notices.standing_by(self._pool.spares.nodes, only_leads))
+        if size.spares or self._pool.spares.nodes or only_leads is not None:
+            gang.say(notices.standing_by(self._pool.spares.nodes, only_leads))
 
     def _note_end_of(self, phase: State) -> None:
         startup_s = self._progress.startup_s

@@ -66,13 +66,15 @@ def leaving(nodes: Collection[int], verdict: Verdict) -> str:
     return f"going on without {numbered('node', nodes)}: {_account(verdict)}"
 
 
-def regrouping(recovery: Recovery, verdict: Verdict, spares_left: int) -> str:
+def regrouping(recovery: Recovery, verdict: Verdict, spares_left: int | None) -> str:
+    """`spares_left` is None for a job that asked for none."""
     what = f"going on with {count(recovery.nodes, 'node')}"
     if recovery.came:
         what = (
             f"swapping in {numbered('node', recovery.came)} for {numbered('node', recovery.left)}"
         )
-    return f"{_account(verdict)}\n{what}; {count(spares_left, 'spare')} left"
+    left = "" if spares_left is None else f"; {count(spares_left, 'spare')} left"
+    return f"{_account(verdict)}\n{what}{left}"
 
 
 def standing_by(spares: Collection[int], main_node: int | None) -> str:
