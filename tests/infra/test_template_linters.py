@@ -54,7 +54,7 @@ ACKNOWLEDGED = [
         r"IAM5\[Resource::\*\]",
         "DescribeCapacityReservations and DescribeJobs take no resource.",
     ),
-    ("/Notifier/", r"IAM5.*/jobs/\*/(job|report).json\]", "Two files of each job, and no other."),
+    ("/Notifier/", r"IAM5.*/jobs/\*/(job|submission|report).json\]", "Three files of each job."),
     ("/Notifier/", "L1", "A fixed runtime, so that a deploy never moves it to an untested one."),
     ("/ContainerImageBuild", "CB4", "The project has no artifacts to encrypt."),
     (
