@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from types import FrameType
@@ -15,6 +16,7 @@ TEXT_CHARACTERS = 8000
 _CAPTURED_CHARACTERS, _MOST_READ = 4000, 100_000
 _NO_TROUBLE = (StopIteration, StopAsyncIteration, ImportError)
 _CLEAN_UP_OPERATIONS = 4
+_LONGEST_RETRY_PAUSE_S = 120.0
 
 
 def uncaught_exception() -> BaseException | None:
@@ -67,13 +69,24 @@ class CleanUps:
         # Keeping the exception itself would keep its frames' tensors, and its id may be reused.
         self._arguments: object = None
         self._issued_by_then = 0
+        self._caught: object = None  # its type, and where
+        self._may_retry_until = 0.0
 
     def is_for(self, error: BaseException, issued: int) -> bool:
-        """True from the second look at the same exception on."""
+        """True from the second look at the same exception on.
+
+        Two looks can fall into one pause of a retry, so one that comes again must outlast that.
+        """
         if not isinstance(error, Exception) or isinstance(error, _NO_TROUBLE):
             return False
         if error.args is not self._arguments:
             self._arguments, self._issued_by_then = error.args, issued
+            step = error.__traceback__
+            caught = step and (type(error), step.tb_frame.f_code, step.tb_lineno)
+            comes_again, self._caught = caught and caught == self._caught, caught
+            self._may_retry_until = time.monotonic() + _LONGEST_RETRY_PAUSE_S * bool(comes_again)
+            return False
+        if time.monotonic() < self._may_retry_until and not is_on_its_way_up(error):
             return False
         return issued - self._issued_by_then <= _CLEAN_UP_OPERATIONS
 

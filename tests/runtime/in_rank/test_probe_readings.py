@@ -279,6 +279,19 @@ def test_only_an_exception_that_stays_in_its_handler_is_being_cleaned_up_after()
     assert not any(clean_ups.is_for(missing, 7) for _ in range(5))
 
 
+def test_two_looks_in_one_pause_do_not_make_a_retry_a_clean_up(monkeypatch):
+    clock, clean_ups, seen = [0.0], CleanUps(), []
+    monkeypatch.setattr("batchgang_runtime.in_rank.endings.time.monotonic", lambda: clock[0])
+    for pauses_s in ([0], [0, 0.01], [0, 2, 30], [0, 2, 120]):
+        try:
+            raise OSError(111, "refused")
+        except OSError as error:
+            for pause_s in pauses_s:
+                clock[0] += pause_s
+                seen.append(clean_ups.is_for(error, 7))
+    assert seen == [False] * 8 + [True]
+
+
 @pytest.mark.parametrize(
     ("code", "is_a_poll"),
     [
