@@ -69,7 +69,7 @@ class CleanUps:
         # Keeping the exception itself would keep its frames' tensors, and its id may be reused.
         self._arguments: object = None
         self._issued_by_then = 0
-        self._caught: object = None  # its type, and where
+        self._caught: object = None
         self._may_retry_until = 0.0
 
     def is_for(self, error: BaseException, issued: int) -> bool:
@@ -81,14 +81,19 @@ class CleanUps:
             return False
         if error.args is not self._arguments:
             self._arguments, self._issued_by_then = error.args, issued
-            step = error.__traceback__
-            caught = step and (type(error), step.tb_frame.f_code, step.tb_lineno)
-            comes_again, self._caught = caught and caught == self._caught, caught
-            self._may_retry_until = time.monotonic() + _LONGEST_RETRY_PAUSE_S * bool(comes_again)
+            earlier, self._caught = self._caught, _how_caught(error)
+            comes_again = earlier is not None and earlier == self._caught
+            self._may_retry_until = time.monotonic() + _LONGEST_RETRY_PAUSE_S if comes_again else 0
             return False
         if time.monotonic() < self._may_retry_until and not is_on_its_way_up(error):
             return False
         return issued - self._issued_by_then <= _CLEAN_UP_OPERATIONS
+
+
+def _how_caught(error: BaseException) -> object:
+    """Equal for exceptions of one type that one line of a `try` has passed to its handler."""
+    step = error.__traceback__
+    return (type(error), step.tb_frame.f_code, step.tb_lineno) if step else None
 
 
 def is_joining_threads(stack: Sequence[FrameType]) -> bool:

@@ -1,7 +1,8 @@
 """Which nodes train, which stand by and which have left, and how that came about."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 
 from batchgang_runtime.model.phrases import count, numbered, shorten
 from batchgang_runtime.protocol.wire import read_record
@@ -18,6 +19,9 @@ class Recovery:
     came: tuple[int, ...]
     nodes: int  # that train afterwards
     seconds: float = 0.0  # from the fault until the ranks had met again
+
+    def reworded(self, change: Callable[[str], str]) -> "Recovery":
+        return replace(self, why=change(self.why))
 
     def describe(self) -> str:
         came, deed = numbered("node", self.came), "Every rank was restarted"

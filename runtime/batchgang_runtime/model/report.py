@@ -60,7 +60,7 @@ class Report:
             self,
             verdict=self.verdict.reworded(change),
             warnings=tuple(map(change, self.warnings)),
-            recoveries=tuple(replace(each, why=change(each.why)) for each in self.recoveries),
+            recoveries=tuple(each.reworded(change) for each in self.recoveries),
             timeline=timeline,
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from botocore.exceptions import ClientError
 from rich.console import Console
@@ -27,8 +28,6 @@ from batchgang.watch.terminal import Terminal, harmless
 from batchgang.watch.views.facts import cost_facts, job_facts
 from batchgang_runtime.model.phrases import count, duration
 from batchgang_runtime.model.verdict import Cause, Verdict
-
-Listed = tuple[Job, Verdict | None]
 
 _NEVER_WRAPS = 1000
 _SLACK_MS = 60_000  # so that --since 7d is not taken for more than 7 days
@@ -61,6 +60,11 @@ class Wanted:
 
     def admits_state(self, job: Job, verdict: Verdict | None) -> bool:
         return not self.states or has_state(job, verdict, self.states)
+
+
+class ListedJob(NamedTuple):
+    job: Job
+    verdict: Verdict | None
 
 
 @dataclass(frozen=True)
@@ -99,16 +103,16 @@ def show_jobs(aws: Aws, cluster: Cluster, wanted: Wanted, as_json: bool) -> None
         terminal.error("Batch forgets a job 7 days after its end, so older ones may be missing.")
 
 
-def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Listed], bool]:
+def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[ListedJob], bool]:
     """Newest first, with every unfinished job, as those cost money. Also whether there are more."""
     queues = [cluster.fleet(wanted.fleet).queue] if wanted.fleet else cluster.queues
     is_theirs = caller(aws).may_own if wanted.mine else lambda _: True
 
-    def admitted(jobs: Iterable[Job]) -> Iterator[Listed]:
+    def admitted(jobs: Iterable[Job]) -> Iterator[ListedJob]:
         for job in (each for each in jobs if is_theirs(each.user) and wanted.admits(each)):
             verdict = _verdict_if_needed(aws, job)
             if wanted.admits_state(job, verdict):
-                yield job, verdict
+                yield ListedJob(job, verdict)
 
     # In this order, so that a job that ends in between is in one list or the other.
     active = list(jobs_of(aws, unfinished(aws, queues)))
@@ -119,8 +123,8 @@ def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[Listed],
         if each["jobId"] not in known and (each.get("stoppedAt") or now_ms()) >= since_ms
     )
     recent = admitted(jobs_of(aws, others))
-    by_id = {each[0].id: each for each in (*admitted(active), *islice(recent, wanted.limit))}
-    listed = sorted(by_id.values(), key=lambda each: -each[0].created_ms)
+    by_id = {each.job.id: each for each in (*admitted(active), *islice(recent, wanted.limit))}
+    listed = sorted(by_id.values(), key=lambda each: -each.job.created_ms)
     return listed, next(recent, None) is not None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from botocore.exceptions import ClientError
 
@@ -101,8 +102,8 @@ def _lineup(aws: Aws, job: Job, secrets: set[str]) -> Lineup | None:
         return None
     if lineup is None:
         return None
-    recoveries = (replace(each, why=hidden(each.why, secrets)) for each in lineup.recoveries)
-    return replace(lineup, recoveries=tuple(recoveries))
+    hide = partial(hidden, secrets=secrets)
+    return replace(lineup, recoveries=tuple(each.reworded(hide) for each in lineup.recoveries))
 
 
 def _live(aws: Aws, job: Job) -> Reading | None:
