@@ -1,6 +1,7 @@
 """The main node's watch for ranks that do not train as one gang."""
 
 from batchgang_runtime.coordinator.gang import Gang
+from batchgang_runtime.diagnosis.events import Fault
 from batchgang_runtime.diagnosis.group_joins import HOW_TO_JOIN, GroupJoins
 from batchgang_runtime.model.verdict import Cause, misconfigured
 from batchgang_runtime.protocol.groups import (
@@ -16,6 +17,7 @@ from batchgang_runtime.protocol.groups import (
     Refusal,
     TrainsAlone,
 )
+from batchgang_runtime.system.tasks import now
 
 _USE_OUR_GROUP = (
     "batchgang starts every rank and sets MASTER_ADDR, RANK and WORLD_SIZE: leave them alone, and "
@@ -24,8 +26,8 @@ _USE_OUR_GROUP = (
 )
 _ON_PURPOSE = "If the groups are separate on purpose, pass --no-framework-defaults."
 _SAME_LAUNCHES = (
-    "Every node runs the script and must make the same launches. A test for a file can differ "
-    "between nodes, as each has its own disk."
+    "Every node runs the script and must make the same launches, one at a time. A test for a file "
+    "can differ between nodes, as each has its own disk."
 )
 _MOST_NOTICES, _MOST_DOUBTS = 100, 4
 _WITH_SPARES = (
@@ -40,7 +42,7 @@ class GroupWatch:
     def __init__(self, gang: Gang) -> None:
         self.joins = GroupJoins(gang.layout.node_count)
         self._gang = gang
-        self._has_refused = False
+        self._has_refused = self._launches_differ = False
         self._noticed: set[str] = set()
         self._launches: dict[int, int] = {}  # by node
         self._latest_launch: tuple[int, Launching] | None = None  # with its node
@@ -76,6 +78,8 @@ class GroupWatch:
                 self._warn("alone", f"{alone}: the ranks are UNRELATED COPIES.\n{HOW_TO_JOIN}")
             case Communicates():
                 joins.is_unused = False
+            case Joining() if self._launches_differ:
+                pass  # whatever is wrong with their group follows from that
             case Joining() if flaw := joins.enter(node, news):
                 joins.is_expected = True
                 if news.certain and not self._gang.options.no_framework_defaults:
@@ -91,9 +95,12 @@ class GroupWatch:
     def _refuse_another_launch(
         self, node: int, launch: Launching, first_node: int, first: Launching
     ) -> None:
-        if launch.number == first.number and launch.what != first.what:
+        differ = launch.number == first.number and launch.what != first.what
+        if differ and not self._launches_differ:
+            self._launches_differ = True
             summary = f"node {first_node} launches {first.what}, but node {node} {launch.what}"
-            self._refuse(Refusal(summary, _SAME_LAUNCHES))
+            # Of two launches side by side either may begin first, and only the second can tell.
+            self._record(Refusal(summary, _SAME_LAUNCHES), may_be_a_symptom=True)
 
     def _refuse_missed_launch(self) -> None:
         """Refuses a launch that a node has ended without, as it would wait for many minutes."""
@@ -107,11 +114,15 @@ class GroupWatch:
     def _refuse(self, refusal: Refusal) -> None:
         if not self._has_refused:
             self._has_refused = True
-            # Every node runs the same command, so the one that spoke first is no culprit.
-            summary, advice, evidence = refusal.summary, refusal.advice, refusal.evidence
-            if self._gang.size.is_flexible:
-                advice = f"{advice}\n{_WITH_SPARES}".strip()
-            self._gang.fail(misconfigured(Cause.WRONG_LAUNCH, summary, [], advice, evidence))
+            self._record(refusal, may_be_a_symptom=False)
+
+    def _record(self, refusal: Refusal, *, may_be_a_symptom: bool) -> None:
+        # Every node runs the same command, so the one that spoke first is no culprit.
+        summary, advice, evidence = refusal.summary, refusal.advice, refusal.evidence
+        if self._gang.size.is_flexible:
+            advice = f"{advice}\n{_WITH_SPARES}".strip()
+        verdict = misconfigured(Cause.WRONG_LAUNCH, summary, [], advice, evidence)
+        self._gang.record(Fault(now(), verdict, may_be_a_symptom))
 
     def _warn(self, topic: str, text: str) -> None:
         if topic not in self.joins.warnings:

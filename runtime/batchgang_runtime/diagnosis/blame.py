@@ -16,6 +16,7 @@ from batchgang_runtime.model.verdict import Cause, Culprit, Verdict, failed
 
 SETTLE_S = 0.75
 _ECHO_SETTLE_S = 5.0
+_SYMPTOM_SETTLE_S = 3.0
 _SAME_CAUSE_S = 1.0
 
 
@@ -30,10 +31,12 @@ def first_trouble_at(events: Sequence[Event]) -> float:
 def patience_s(events: Sequence[Event]) -> float:
     """How long after the first trouble to let ranks end by themselves.
 
-    SIGTERM would wipe out the exit code of a culprit that is still on its way out.
+    SIGTERM would wipe out the exit code of a culprit that is still on its way out, or silence a
+    launcher that has yet to say why the launch is wrong.
     """
-    if any(isinstance(event, NodeSignalled | NodeLost | Fault) for event in events):
-        return 0.0
+    if of_nodes := [event for event in events if not isinstance(event, RankExit)]:
+        only_symptoms = all(isinstance(each, Fault) and each.may_be_a_symptom for each in of_nodes)
+        return _SYMPTOM_SETTLE_S if only_symptoms else 0.0
     exits = [event for event in events if isinstance(event, RankExit)]
     may_be_victims = all(each.report.echo or each.report.known_error == SHAPES for each in exits)
     return _ECHO_SETTLE_S if may_be_victims else SETTLE_S

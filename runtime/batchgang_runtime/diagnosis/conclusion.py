@@ -139,9 +139,9 @@ def _corrected_by_groups(verdict: Verdict, record: GenerationRecord) -> Verdict:
     if verdict.outcome in (Outcome.STOPPED, Outcome.BAD_NODE):
         return verdict
     # A refused launch outranks the failures that it explains, which can come a moment sooner.
-    for each in record.events:
-        if isinstance(each, Fault) and each.verdict.cause is Cause.WRONG_LAUNCH:
-            return each.verdict
+    faults = (each for each in record.events if isinstance(each, Fault))
+    if refusals := [each for each in faults if each.verdict.cause is Cause.WRONG_LAUNCH]:
+        return min(refusals, key=lambda each: each.may_be_a_symptom).verdict
     if verdict.outcome is Outcome.SUCCEEDED:
         doubts = (Note(EARLIER_WARNING, f"WARNING: {text}.") for text in groups.doubts)
         verdict = verdict.with_notes(*doubts)

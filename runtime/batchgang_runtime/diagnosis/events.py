@@ -62,6 +62,7 @@ class Fault:
 
     at: float
     verdict: Verdict
+    may_be_a_symptom: bool = False  # a node may be about to report what caused it
 
 
 Event = RankExit | NodeLost | NodeSignalled | Fault

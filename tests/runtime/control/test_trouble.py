@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from batchgang_runtime.diagnosis.exits.known_errors import SHAPES
-from batchgang_runtime.protocol.groups import GroupWarning, Present, Refusal
+from batchgang_runtime.protocol.groups import GroupWarning, Launching, Present, Refusal
 
 ECHO = "RuntimeError: Connection closed by peer"
 
@@ -197,6 +197,36 @@ def test_a_refused_launch_outranks_the_failure_that_came_just_before(in_memory):
     child.process.run(child.ranks.send, Refusal("it starts torchrun twice", "Stop."), after_s=0.3)
     assert job.wait() == [78, 78]
     assert (job.cause, job.report.restarts) == ("wrong_launch", 0)
+
+
+def launch_differently(in_memory):
+    job = in_memory(2, restarts=3).start().until_training()
+    job.tell(0, Launching(1, "b.py"))
+    job.advance(0.1)
+    job.tell(1, Launching(1, "a.py"))
+    return job
+
+
+@pytest.mark.parametrize("after_s", [0, 0.02, 2.5])
+@pytest.mark.parametrize("node", [0, 1])
+def test_launches_side_by_side_outrank_the_mismatch_that_they_cause(in_memory, node, after_s):
+    job = launch_differently(in_memory)
+    job.advance(after_s)
+    job.tell(node, Refusal("two launches side by side", "One at a time."))
+    told_at = job.now
+    assert job.wait() == [78, 78]
+    assert job.main.summary == "two launches side by side" and "b.py" not in job.main.output
+    assert job.main.ended_at - told_at < 1.5
+
+
+@pytest.mark.parametrize("code", [None, 0, 1])
+def test_a_mismatch_that_nothing_explains_ends_the_job_whatever_the_launches_do(in_memory, code):
+    job = launch_differently(in_memory)
+    began = job.now
+    for rank in () if code is None else (0, 1):
+        job.exit(rank, code, after_s=0.5)
+    assert job.wait() == [78, 78] and job.main.ended_at - began < 4
+    assert job.main.summary == "node 0 launches b.py, but node 1 a.py"
 
 
 @pytest.mark.parametrize(("code", "kind"), [(0, "unrelated_copies"), (1, "earlier_warning")])

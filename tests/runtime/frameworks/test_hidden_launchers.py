@@ -103,8 +103,16 @@ def test_a_launch_that_one_node_skips_ends_the_job(gang):
     assert "node 0 launches t.py, but the command of node 1 has ended" in runs[0].verdict
 
 
-def test_launches_side_by_side_are_refused(gang):
-    runs = run_script(gang, "for each in a b; do torchrun $each.py & done; wait", env=FOREVER)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "for each in a b; do torchrun $each.py & done; wait",
+        # Each node begins with another launch, as it may by chance in the first.
+        "for n in 0 1; do sh -c 'sleep $(($0 != $NODE_RANK)); torchrun $0.py' $n & done; wait",
+    ],
+)
+def test_launches_side_by_side_are_refused(gang, text):
+    runs = run_script(gang, text, env=FOREVER)
     assert exit_codes(runs) == [78, 78], runs[0].output
     assert "two launches side by side" in runs[0].verdict
 
