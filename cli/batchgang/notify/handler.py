@@ -12,7 +12,7 @@ from batchgang.notify.message import Message, of_a_blockage, of_an_end
 from batchgang.watch.api import ending
 from batchgang.watch.explain.ending import attempt_verdict
 from batchgang.watch.explain.request import secrets_of
-from batchgang.watch.explain.secrets import hidden_in_verdict
+from batchgang.watch.explain.secrets import hiding
 from batchgang.watch.jobs.fetch import load_job
 from batchgang.watch.jobs.record import SHARED_JOB, Job, read_job
 from batchgang.watch.jobs.stored import stored_job_file, stored_submission
@@ -34,7 +34,7 @@ def handle(event: Mapping[str, Any], context: Any) -> None:
     else:
         described = load_job(aws, job.id)  # with its nodes, but it may lag behind the event
         job = described if described.has_ended else job
-        verdict = hidden_in_verdict(_verdict(aws, job), _secrets(aws, job))
+        verdict = _verdict(aws, job).reworded(hiding(_secrets(aws, job)))
         kind, message = "end", of_an_end(job, verdict, cluster, aws.region)
     for number, topic in enumerate(os.environ[TOPICS_VARIABLE].split()):
         _send_once(aws, topic, message, marker_key(job.id, kind, number), context.aws_request_id)

@@ -28,6 +28,7 @@ from batchgang_runtime.coordinator.transfers import Transfers
 from batchgang_runtime.diagnosis.conclusion import judge_generation
 from batchgang_runtime.model.layout import Layout
 from batchgang_runtime.model.lineup import Lineup
+from batchgang_runtime.model.live import Snapshot
 from batchgang_runtime.model.node_job import NodeJob
 from batchgang_runtime.model.options import DEFAULT_PORT
 from batchgang_runtime.model.report import Report
@@ -83,7 +84,7 @@ class Coordinator:
                 services.enter_context(running(keeping))
             if path := job.live_file:
                 interval_s = self._live.interval_s
-                services.enter_context(running(keep_in_file(self._live.snapshot, path, interval_s)))
+                services.enter_context(running(keep_in_file(self._snapshot, path, interval_s)))
                 if job.place:
                     services.enter_context(running(keep_in_s3(path, s3, job.place, interval_s)))
             await self._prepare()
@@ -203,7 +204,7 @@ class Coordinator:
             self._recoveries.note_start_with_fewer(len(gang.nodes), size.wanted)
         gang.say(notices.gang(gang.own, gang.layout, self._roster.address_of))
         only_leads = None if gang.own.node in gang.members else gang.own.node
-        if size.spares or self._pool.spares.nodes or only_leads is not None:
+        if self._pool.has_had_spares or only_leads is not None:
             gang.say(notices.standing_by(self._pool.spares.nodes, only_leads))
 
     def _note_end_of(self, phase: State) -> None:
@@ -212,9 +213,13 @@ class Coordinator:
             took_s = startup_s.get(phase.value, 0.0) + now() - self._phase_began
             startup_s[phase.value], self._phase_began = round(took_s, 3), now()
 
+    def _snapshot(self) -> Snapshot:
+        return self._live.snapshot().reworded(self._program.reports.without_secrets)
+
     def _lineup(self) -> Lineup | None:
         if not self._progress.is_staged:
             return None
         spares, left = sorted(self._pool.spares.ready), sorted(self._pool.departures.nodes)
         recoveries = self._recoveries.so_far(self._progress.generation)
-        return Lineup(self._gang.nodes, tuple(spares), tuple(left), recoveries)
+        lineup = Lineup(self._gang.nodes, tuple(spares), tuple(left), recoveries)
+        return lineup.reworded(self._program.reports.without_secrets)

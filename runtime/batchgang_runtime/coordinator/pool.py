@@ -48,6 +48,11 @@ class Pool:
         self._gang = gang
         self._admits_latecomers = False
 
+    @property
+    def has_had_spares(self) -> bool:
+        """A job without --spares has some too, if a node joins after it has shrunk."""
+        return bool(self._size.spares or self.spares.nodes)
+
     def is_out(self, node: int) -> bool:
         return node in self.departures.nodes
 

@@ -122,7 +122,7 @@ class Recoveries:
             recovery = self._record(
                 generation, verdict, SHRINK if len(nodes) < len(gang.nodes) else SWAP, nodes
             )
-            spares_left = len(pool.spares.nodes) if gang.size.spares or pool.spares.nodes else None
+            spares_left = len(pool.spares.nodes) if pool.has_had_spares else None
             self._console.warn(notices.regrouping(recovery, verdict, spares_left))
             if len(nodes) != len(gang.nodes):
                 self._console.warn(_size_warning(len(nodes), gang.size.wanted))

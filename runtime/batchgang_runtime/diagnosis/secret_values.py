@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from urllib.parse import quote
 
-_SHORTEST_SECRET = 4
+from batchgang_runtime.model.phrases import CUT
+
+_SHORTEST_SECRET, _SHORTEST_PART = 4, 8
 TELLING_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|_KEY(_|$)", re.IGNORECASE)
 
 
@@ -22,4 +24,10 @@ def without_secrets(text: str, environ: Mapping[str, str], inherited: Mapping[st
     if not names:
         return text
     values = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return re.sub(values, lambda found: f"${{{names[found[0]]}}}", text)
+    text = re.sub(values, lambda found: f"${{{names[found[0]]}}}", text)
+    if CUT in text:  # a long text may have been shortened in the middle of a value
+        for spelling, name in names.items():
+            for length in range(min(len(spelling), len(text)), _SHORTEST_PART - 1, -1):
+                text = text.replace(spelling[:length] + CUT, f"${{{name}}}{CUT}")
+                text = text.replace(CUT + spelling[-length:], f"{CUT}${{{name}}}")
+    return text

@@ -41,6 +41,9 @@ class Lineup:
     left: tuple[int, ...]
     recoveries: tuple[Recovery, ...]
 
+    def reworded(self, change: Callable[[str], str]) -> "Lineup":
+        return replace(self, recoveries=tuple(each.reworded(change) for each in self.recoveries))
+
     def to_json(self) -> str:
         return json.dumps({"version": 1, **asdict(self)})
 

@@ -1,7 +1,8 @@
 """A running job at one moment, as its main node publishes that for `top` and `status`."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from batchgang_runtime.model.timeline import Mark, Straggler
@@ -44,6 +45,11 @@ class Snapshot:
     failure: str = ""  # the verdict's summary, while the nodes are held
     hold_s: float | None = None  # that are left
     samples_are_due: bool = False  # the ranks have run so long that each node should have sent one
+
+    def reworded(self, change: Callable[[str], str]) -> "Snapshot":
+        """Changes every text that may quote what a rank printed."""
+        marks = tuple(each.reworded(change) for each in self.marks)
+        return replace(self, marks=marks, failure=change(self.failure))
 
     def to_json(self) -> str:
         return json.dumps({"version": 1, **vars(self)}, default=_fields, check_circular=False)

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterable
 
+CUT = " ... "  # where a text was shortened
 _MOST_SPANS = 12
 
 
@@ -80,5 +81,5 @@ def shorten(text: str, limit: int) -> str:
     """Keeps both ends, where errors say the most."""
     if len(text) <= limit:
         return text
-    half = (limit - 5) // 2
-    return f"{text[:half]} ... {text[-half:]}"
+    half = (limit - len(CUT)) // 2
+    return f"{text[:half]}{CUT}{text[-half:]}"

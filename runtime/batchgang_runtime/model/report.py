@@ -54,7 +54,7 @@ class Report:
     def reworded(self, change: Callable[[str], str]) -> "Report":
         """Changes every text that may quote what a rank printed."""
         if timeline := self.timeline:
-            marks = tuple(replace(each, text=change(each.text)) for each in timeline.marks)
+            marks = tuple(each.reworded(change) for each in timeline.marks)
             timeline = replace(timeline, marks=marks)
         return replace(
             self,

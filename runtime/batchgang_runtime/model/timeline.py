@@ -1,6 +1,7 @@
 """What the report keeps of how a job ran. Times are seconds since the main node started."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from batchgang_runtime.model.phrases import count, duration
 
@@ -30,6 +31,9 @@ class Mark:
     kind: str
     at_s: float
     text: str
+
+    def reworded(self, change: Callable[[str], str]) -> "Mark":
+        return replace(self, text=change(self.text))
 
 
 @dataclass(frozen=True)

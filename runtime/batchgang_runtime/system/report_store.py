@@ -37,6 +37,10 @@ class ReportStore:
         """A rank's error may quote one of these variables, and a report's summary gets mailed."""
         self._secrets = secrets
 
+    def without_secrets(self, text: str) -> str:
+        """Also for whatever else the main node stores."""
+        return without_secrets(text, self._secrets, {})
+
     async def add_file(self, name: str | None) -> None:
         """Raises ConfigError if it cannot be written."""
         if not name:
@@ -69,7 +73,7 @@ class ReportStore:
     async def _save(self, report: Report) -> str | None:
         """Returns the error text, or None if every copy was saved. No copy waits for another."""
         if self._secrets:
-            report = report.reworded(lambda text: without_secrets(text, self._secrets, {}))
+            report = report.reworded(self.without_secrets)
         if self._on_report:
             self._on_report(report)
         failures = await asyncio.gather(*(copy.save(report) for copy in self._copies))

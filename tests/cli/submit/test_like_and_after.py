@@ -7,6 +7,7 @@ import pytest
 
 from batchgang.client import Client
 from batchgang_runtime.model.job_file import JobPlace
+from batchgang_runtime.model.live import GangUse, Snapshot
 from batchgang_runtime.model.verdict import Cause, failed
 from support.in_process import command_in
 from support.watched_jobs import store_report
@@ -76,6 +77,10 @@ def test_status_hides_a_secret_that_the_verdict_quotes(aws, batchgang, detach):
     job = detach("--fleet", "cpu", "--no-upload", "--", "train", "--api-key", "hush-1")
     place = JobPlace.from_url(json.loads(batchgang("status", job, "--json").stdout)["url"])
     error = "unrecognized arguments: --api-key hush-1"
+    aws.wait(job, "RUNNING")
+    held = Snapshot(job, 1, "holding", 9, 5, GangUse(), (), failure=error, hold_s=60)
+    aws.client("s3").put_object(Bucket=place.bucket, Key=place.live_key, Body=held.to_json())
+    assert "failed: unrecognized arguments: --api-key HIDDEN" in batchgang("status", job).stdout
     store_report(aws, place, failed(Cause.RANK_FAILED, error, error, error, 2))
     aws.exit(job, 0, 2)
     aws.wait(job)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -139,6 +140,23 @@ def held(in_memory, **options):
     job.exit(1, 7)
     job.until(lambda: "holding 2 nodes" in job.main.output)
     return job
+
+
+def test_a_secret_that_a_rank_quotes_is_in_nothing_that_is_stored(in_memory, tmp_path):
+    job = in_memory(3, submitted=True, spares=1, restarts=1, hold_on_failure=1800)
+    job.main.job = replace(job.main.job, live_file=tmp_path / "live.json")
+    job.main.behaviour.secrets = {"TOKEN": "hush-hush"}
+    job.start().until_gang_is(0, 1)
+    for generation in (0, 1):
+        job.until(lambda n=generation: job.nodes[1].ranks.generation == n)
+        job.advance(5)
+        job.exit(1, 1, f"ValueError: hush-hush is refused, try {generation}")
+    job.until(lambda: "holding" in job.main.output)
+    job.advance(10)
+    live = (tmp_path / "live.json").read_text()
+    assert "${TOKEN} is refused" in json.loads(live)["failure"]
+    for stored in (live, job.main.s3.lineups[-1], job.stored_reports[-1]):
+        assert "${TOKEN} is refused, try 0" in stored and "hush" not in stored
 
 
 def test_a_hold_comes_after_the_verdict_and_the_uploads_and_ends_in_time(in_memory):

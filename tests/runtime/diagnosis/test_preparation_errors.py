@@ -4,6 +4,7 @@ import pytest
 
 from batchgang_runtime.diagnosis.pip_errors import is_a_network_fault
 from batchgang_runtime.diagnosis.secret_values import without_secrets
+from batchgang_runtime.model.phrases import shorten
 
 NOT_FOUND = "ERROR: No matching distribution found for tiny\n"
 RETRY = "WARNING: Retrying (Retry(total=4)) after connection broken by 'Read timed out.'\n"
@@ -35,3 +36,12 @@ def test_secrets_are_hidden_in_each_spelling():
     environ = {**inherited, "DB": "p@ss/word", "PEM": "first line\nsecond line"}
     text = without_secrets("alice hf_abc p%40ss%2Fword false > second line", environ, inherited)
     assert text == "alice ${HF_TOKEN} ${DB} false > ${PEM}"
+
+
+@pytest.mark.parametrize("before", range(0, 100, 7))
+def test_a_secret_is_hidden_where_a_long_text_was_cut_in_it(before):
+    secret = "ABCDEFGHIJKLMNOPQRSTUVWXYZ" * 2
+    cut = shorten(f"{'x' * before}{secret}{'y' * (100 - before)}", 100)
+    text = without_secrets(cut, {"k": secret}, {})
+    assert all(sum(map(str.isupper, end)) < 8 for end in text.split(" ... "))
+    assert [text.count(each) for each in "xy"] == [cut.count(each) for each in "xy"]

@@ -41,6 +41,7 @@ class Behaviour:
     sigterm_s: float = 0.1  # that a rank takes to exit; longer than the grace means never
     sigkill_s: float = 0.0  # that a killed process takes to go
     job_file: dict = field(default_factory=dict)  # more of its fields
+    secrets: dict = field(default_factory=dict)  # their values, by variable
     fetch_s: float = 1.0
     fetch_problem: Problem | None = None
     upload_s: float = 1.0
@@ -306,7 +307,7 @@ class FakeS3:
         if task == "fetch":
             await _take(behaviour.fetch_s, timeout_s, behaviour.fetch_problem)
             file = JobFile(["python", "train.py"], **behaviour.job_file)
-            return {"job": file.to_json(), "secrets": {}}
+            return {"job": file.to_json(), "secrets": behaviour.secrets}
         if task == "mirror":
             self.plans.append(OutputPlan.from_json(arguments[0]))
             await _take(behaviour.upload_s, timeout_s, behaviour.upload_problem)

@@ -1,12 +1,10 @@
 """Guesses which parts of a job's command and variables are secrets, and hides them. No I/O."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from batchgang_runtime.diagnosis.secret_values import TELLING_NAME
-from batchgang_runtime.model.verdict import Verdict
 
 HIDDEN = "HIDDEN"
 _SHORTEST = 4  # a shorter value would also be found inside other words
@@ -39,10 +37,9 @@ def hidden(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-def hidden_in_verdict(verdict: Verdict, secrets: Collection[str]) -> Verdict:
-    """An error often quotes the command's arguments, or a request with its token."""
-    tokens = filter(is_a_token, re.findall(r"[\w-]+", f"{verdict.summary} {verdict.evidence}"))
-    return verdict.reworded(partial(hidden, secrets={*secrets, *tokens}))
+def hiding(secrets: Collection[str]) -> Callable[[str], str]:
+    """For a rank's error, which often quotes the command's arguments, or a request's token."""
+    return lambda text: hidden(text, {*secrets, *filter(is_a_token, re.findall(r"[\w-]+", text))})
 
 
 def is_a_token(text: str) -> bool:

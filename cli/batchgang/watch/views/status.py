@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 
 from botocore.exceptions import ClientError
 
@@ -11,7 +10,7 @@ from batchgang.aws.session import Aws
 from batchgang.watch.api import Ending, ending
 from batchgang.watch.explain.live import live_lines
 from batchgang.watch.explain.request import Request, describe_request, request_of, secrets_of
-from batchgang.watch.explain.secrets import hidden, hidden_in_verdict
+from batchgang.watch.explain.secrets import hiding
 from batchgang.watch.explain.startup import describe_startup, startup_seconds
 from batchgang.watch.explain.states import state_of
 from batchgang.watch.explain.waiting import explain_unfinished
@@ -69,15 +68,16 @@ def read_status(aws: Aws, cluster: Cluster, job: Job) -> Status:
     around, node_hours = look_around(aws, cluster, job), job.node_hours()
     endings = [ending(aws, job, attempt) for attempt in ended]
     request, secrets = _request(aws, job)
+    hide, lineup, live = hiding(secrets), _lineup(aws, job), _live(aws, job)
     return Status(
         job,
-        [replace(end, verdict=hidden_in_verdict(end.verdict, secrets)) for end in endings],
+        [replace(end, verdict=end.verdict.reworded(hide)) for end in endings],
         [] if job.has_ended else explain_unfinished(job, around, now_ms()),
         node_hours,
         price_of(aws, cluster, job) if node_hours else None,
         _checkpoint_folder(aws, cluster, job),
-        _lineup(aws, job, secrets),
-        _live(aws, job),
+        lineup and lineup.reworded(hide),
+        live and replace(live, snapshot=live.snapshot.reworded(hide)),
         request,
     )
 
@@ -93,17 +93,13 @@ def _request(aws: Aws, job: Job) -> tuple[Request | None, set[str]]:
     return request_of(*stored), secrets_of(*stored)
 
 
-def _lineup(aws: Aws, job: Job, secrets: set[str]) -> Lineup | None:
+def _lineup(aws: Aws, job: Job) -> Lineup | None:
     if job.status != "RUNNING" or not job.place or not job.size.is_flexible:
         return None
     try:
-        lineup = stored_lineup(aws, job.place, last_output_folder(aws, job))
+        return stored_lineup(aws, job.place, last_output_folder(aws, job))
     except ClientError:  # the status can do without it
         return None
-    if lineup is None:
-        return None
-    hide = partial(hidden, secrets=secrets)
-    return replace(lineup, recoveries=tuple(each.reworded(hide) for each in lineup.recoveries))
 
 
 def _live(aws: Aws, job: Job) -> Reading | None:
