@@ -240,6 +240,7 @@ def test_the_description_tells_the_command_all_it_needs():
         "job_role": gpu.container["JobRoleArn"],
         "submitter_policy": cluster.one("IAM::ManagedPolicy").ref(),
         "access_pages": 0,
+        "lists_secrets": True,
         "given": [],
         "nat_zone": "us-east-1a",
     }

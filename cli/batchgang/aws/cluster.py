@@ -75,6 +75,7 @@ class Cluster:
     file_system: str | None = None
     default_security_group: str | None = None
     access_pages: int | None = None  # how many parameters list [access]; None if none does
+    lists_secrets: bool = False  # on those pages
     given: Sequence[str] = field(default=(), hash=False)  # the fields that the config named
     nat_zone: str | None = None
     shell_policy: str | None = None  # None if it allows no shell
@@ -184,14 +185,24 @@ def read_cluster(aws: Aws, name: str) -> Cluster:
 
 def readable_locations(aws: Aws, cluster: Cluster) -> list[str] | None:
     """Each `bucket` or `bucket/prefix` that jobs may read. None if the description does not say."""
+    listed = _access_list(aws, cluster, "readable")
+    own = [f"{cluster.bucket}/{prefix}".rstrip("/") for prefix in (CODE_PREFIX, JOBS_PREFIX)]
+    return None if listed is None else [*own, *listed]
+
+
+def readable_secrets(aws: Aws, cluster: Cluster) -> list[str] | None:
+    """The names and ARNs under [access]. None if the description does not say."""
+    return _access_list(aws, cluster, "secrets") if cluster.lists_secrets else None
+
+
+def _access_list(aws: Aws, cluster: Cluster, key: str) -> list[str] | None:
     if cluster.access_pages is None:
         return None
     paths = [Names(cluster.name).parameter(f"access/{n}") for n in range(cluster.access_pages)]
     pages = _read_parameters(aws, paths).values()
     if len(pages) < len(paths):  # a deploy is changing them
         return None
-    own = [f"{cluster.bucket}/{prefix}".rstrip("/") for prefix in (CODE_PREFIX, JOBS_PREFIX)]
-    return [*own, *(location for page in pages for location in page.get("readable", []))]
+    return [entry for page in pages for entry in page.get(key, [])]
 
 
 def _read_parameters(aws: Aws, paths: list[str]) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from batchgang.aws.cluster import Cluster, FleetInfo
+from batchgang.aws.cluster import Cluster, FleetInfo, readable_secrets
 from batchgang.aws.identity import URL_TAG, USER_TAG, caller_name
 from batchgang.aws.pricing import hourly_price
 from batchgang.aws.queues import REDEPLOY, newest_definition, queue_obstacle, read_queue
@@ -41,6 +41,7 @@ from batchgang.submit.request import definition_with_image, submit_request
 from batchgang.submit.spec import JobSpec
 from batchgang.submit.torch_pins import refuse_another_torch
 from batchgang.submit.unexpanded import unexpanded_warnings
+from batchgang.submit.unlisted_secrets import unlisted_secrets
 from batchgang.watch.jobs.checkpoints import (
     CLAIMED_FOLDER,
     chosen_folder,
@@ -121,6 +122,9 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     place = JobPlace(cluster.bucket, f"{JOBS_PREFIX}{stamp}-{secrets.token_hex(6)}/")
     if prefixes := [each for each in data if not each.outputs]:
         check_data(aws, cluster, fleet, size.total, prefixes, notices)
+    if spec.secrets and (listed := readable_secrets(aws, cluster)) is not None:
+        for warning in unlisted_secrets(spec.secrets, listed):
+            notices.warn(warning)
     to_claim = _check_folders(aws, cluster, job_file, options.checkpoints, place, spec.all_before)
     if to_claim:
         spec = replace(spec, variables={**spec.variables, CLAIMED_FOLDER: to_claim.path})

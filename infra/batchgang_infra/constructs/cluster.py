@@ -125,7 +125,8 @@ class Cluster(Construct):
     def _describe(self, commons: Commons) -> None:
         """A free parameter holds only 4 KB, so each fleet and page of [access] has its own."""
         config, stores = commons.project.config, commons.stores
-        pages = _pages(config.access.readable)
+        lists = {"readable": config.access.readable, "secrets": config.access.secrets}
+        pages = [{key: page} for key, entries in lists.items() for page in _pages(entries)]
         given = {
             "bucket": config.storage.bucket,
             "file_system": config.shared.id,
@@ -147,13 +148,14 @@ class Cluster(Construct):
             "shell_policy": self.shell_policy and self.shell_policy.managed_policy_arn,
             "notifies": self.notifier and True,
             "access_pages": len(pages),
+            "lists_secrets": True,
             "given": [key for key, value in given.items() if value],
             "nat_zone": None if config.network.vpc_id else config.zone,
         }
         last = self._publish(self, "cluster", cluster)
         for number, page in enumerate(pages):
             scope = Construct(self, f"AccessPage{number}")
-            last.node.add_dependency(self._publish(scope, f"access/{number}", {"readable": page}))
+            last.node.add_dependency(self._publish(scope, f"access/{number}", page))
         for name, fleet in self.fleets.items():
             plan = fleet.plan
             facts = {
@@ -208,12 +210,12 @@ class Cluster(Construct):
         )
 
 
-def _pages(locations: Sequence[str]) -> list[list[str]]:
+def _pages(entries: Sequence[str]) -> list[list[str]]:
     pages: list[list[str]] = []
-    for location in locations:
-        if not pages or len(json.dumps([*pages[-1], location])) > _PAGE_CHARACTERS:
+    for entry in entries:
+        if not pages or len(json.dumps([*pages[-1], entry])) > _PAGE_CHARACTERS:
             pages.append([])
-        pages[-1].append(location)
+        pages[-1].append(entry)
     return pages
 
 

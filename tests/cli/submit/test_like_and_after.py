@@ -1,10 +1,13 @@
 """A job remembers itself, runs again, waits for another, and reads that one's outputs."""
 
 import json
+import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 
+from batchgang.aws.cluster import open_cluster, readable_secrets
 from batchgang.client import Client
 from batchgang_runtime.model.job_file import JobPlace
 from batchgang_runtime.model.live import GangUse, Snapshot
@@ -13,6 +16,7 @@ from support.in_process import command_in
 from support.watched_jobs import store_report
 
 CPU = ("submit", "--fleet", "cpu")
+SECRET_ARN = "arn:aws:secretsmanager:us-east-1:123456789012:secret:"
 
 
 @pytest.fixture
@@ -70,6 +74,30 @@ def test_status_shows_what_was_asked_and_no_secret_also_once_batch_has_forgotten
     assert f"image: {aws.fleet('cpu')['image']}" in text
     assert json.loads(facts)["request"]["git"]["commit"] == commit
     assert planned(batchgang, "--like", "train")["job_file"]["env"]["HF_TOKEN"] == "hush-1"
+
+
+@pytest.mark.parametrize(
+    ("given", "to_add"),
+    [
+        ("fake/token", None),
+        ("fake/keys:hf::", None),
+        (f"{SECRET_ARN}fake/token-AbCdEf:hf::", None),
+        (f"{SECRET_ARN}fake/token", None),
+        ("fake/tokens:hf::", "fake/tokens"),
+        (f"{SECRET_ARN}fake-AbCdEf", f"{SECRET_ARN}fake-AbCdEf"),
+    ],
+)
+def test_a_secret_that_the_config_does_not_list_is_warned_of(batchgang, given, to_add):
+    words = "--fleet", "cpu", "--no-upload", "--dry-run", "--secret", f"KEY={given}"
+    done = batchgang("submit", *words, "--", "true")
+    assert done.returncode == 0
+    assert re.findall(r'Add "(.*)" to secrets', done.stderr) == ([to_add] if to_add else [])
+
+
+def test_a_cluster_that_does_not_list_its_secrets_gives_no_such_warning(aws):
+    client, cluster = open_cluster()
+    assert readable_secrets(client, cluster) == ["fake/token", "fake/keys"]
+    assert readable_secrets(client, replace(cluster, lists_secrets=False)) is None
 
 
 def test_status_hides_a_secret_that_the_verdict_quotes(aws, batchgang, detach):
