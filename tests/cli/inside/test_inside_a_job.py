@@ -74,6 +74,7 @@ def test_a_submitted_job_can_be_watched_entered_and_held(aws):
     nodes = json.loads(aws.run("top", "--json").stdout)["nodes"]
     assert [(each["node"], each["use"]["ranks"][0]["rank"]) for each in nodes] == [(0, 0), (1, 1)]
     assert all(each["use"]["memory"]["used"] and each["use"]["scratch"] for each in nodes)
+    assert [each["held"] for each in json.loads(aws.run("ls", "--json").stdout)] == [False]
     assert "Pace: unknown. GPU use: no GPUs." in aws.run("status").stdout
 
     words = ["", "it's", '"$HOME" {{x}} #é', "two\nlines"]
@@ -101,6 +102,7 @@ def test_a_submitted_job_can_be_watched_entered_and_held(aws):
         converse("touch fail; exit\n", "Exiting session")
     run.wait_for("holding 2 nodes for 1 h, which bills up to 2 node-hours")
     wait_until(lambda: "Its nodes are held for 59 min" in aws.run("status").stdout, "the hold")
+    assert "RUNNING (failed, held)" in aws.run("ls").stdout
     assert aws.run("report").stdout.startswith("FAILED: rank 1 (node 1) exited with code 9")
     assert aws.run("exec", "--node", "1", "--", "cat", "whose").stdout == "up1"
     aws.run("cancel")

@@ -119,6 +119,10 @@ class Job:
         return GangSize(self.nodes, 0, self.nodes)
 
     @property
+    def holds_on_failure(self) -> bool:
+        return VARIABLES["hold_on_failure"] in self.variables
+
+    @property
     def short_id(self) -> str:
         return self.id[:8]
 

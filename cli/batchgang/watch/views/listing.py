@@ -21,11 +21,13 @@ from batchgang.watch.explain.words import dollars
 from batchgang.watch.jobs.fetch import newest_first, unfinished, with_nodes
 from batchgang.watch.jobs.filters import has_tags, is_of_user
 from batchgang.watch.jobs.find import fleet_of, jobs_of
+from batchgang.watch.jobs.live import read_live
 from batchgang.watch.jobs.receipts import BATCH_REMEMBERS_MS
 from batchgang.watch.jobs.record import Job, now_ms
 from batchgang.watch.jobs.surroundings import prices_of
 from batchgang.watch.terminal import Terminal, harmless
 from batchgang.watch.views.facts import cost_facts, job_facts
+from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, duration
 from batchgang_runtime.model.verdict import Cause, Verdict
 
@@ -72,6 +74,7 @@ class Row:
     job: Job
     hourly_price: float | None  # of a node
     verdict: Verdict | None = None  # only where Batch's record cannot tell its state
+    is_held: bool = False  # it has failed, and --hold-on-failure keeps its nodes
 
     @property
     def cost(self) -> float | None:
@@ -84,7 +87,8 @@ class Row:
 def show_jobs(aws: Aws, cluster: Cluster, wanted: Wanted, as_json: bool) -> None:
     listed, is_cut = list_jobs(aws, cluster, wanted)
     jobs, verdicts = [job for job, _ in listed], [verdict for _, verdict in listed]
-    rows = list(map(Row, with_nodes(aws, jobs), prices_of(aws, cluster, jobs), verdicts))
+    held = [_is_held(aws, job) for job in jobs]
+    rows = list(map(Row, with_nodes(aws, jobs), prices_of(aws, cluster, jobs), verdicts, held))
     terminal = Terminal()
     if as_json:
         terminal.json([_facts(cluster, row) for row in rows])
@@ -134,6 +138,13 @@ def _verdict_if_needed(aws: Aws, job: Job) -> Verdict | None:
     return None
 
 
+def _is_held(aws: Aws, job: Job) -> bool:
+    with suppress(ClientError, ConfigError):
+        reading = read_live(aws, job) if job.holds_on_failure else None
+        return reading is not None and reading.snapshot.hold_s is not None
+    return False
+
+
 def describe_total(rows: Sequence[Row]) -> str:
     node_hours = sum(row.job.node_hours() for row in rows)
     priced = [row.cost for row in rows if row.cost is not None]
@@ -147,7 +158,7 @@ def describe_total(rows: Sequence[Row]) -> str:
 
 def _facts(cluster: Cluster, row: Row) -> dict[str, object]:
     costs = cost_facts(row.job.node_hours(), row.hourly_price)
-    return job_facts(cluster, row.job, row.verdict) | costs
+    return job_facts(cluster, row.job, row.verdict) | costs | {"held": row.is_held}
 
 
 def _cells(cluster: Cluster, row: Row) -> list[str]:
@@ -157,7 +168,7 @@ def _cells(cluster: Cluster, row: Row) -> list[str]:
     return [
         job.short_id,
         job.name,
-        _status(job, row.verdict),
+        "RUNNING (failed, held)" if row.is_held else _status(job, row.verdict),
         fleet.name if fleet else job.queue,
         str(job.nodes),
         f"{duration((now - job.created_ms) / 1000)} ago",
