@@ -5,31 +5,33 @@ It prints its answer as JSON on standard output, and notices on standard error.
 
 import json
 import os
+import pkgutil
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+
+# By name, so that a process imports only its own task: a warm --data is mostly start-up.
+_TASKS = {
+    "fetch": "fetch:fetch_job",
+    "await-request": "fetch:await_request",
+    "stage": "data:stage_data",
+    "unstage": "data:unstage_data",
+    "baseline": "scan:write_baseline",
+    "left-behind": "scan:find_left_behind",
+    "mirror": "outputs:mirror",
+    "keep-copying": "outputs:keep_copying",
+    "put": "outputs:put_file",
+    "time-spent": "limits:time_spent",
+    "block-time-left": "limits:block_time_left",
+}
 
 
 def main(task: str, *arguments: str) -> None:
     from batchgang_runtime.protocol.files import ANSWER_MARK, TransferError
-    from batchgang_runtime.workers.s3 import data, fetch, limits, outputs, scan
 
-    tasks: dict[str, Callable[..., object]] = {
-        "fetch": fetch.fetch_job,
-        "await-request": fetch.await_request,
-        "stage": data.stage_data,
-        "unstage": data.unstage_data,
-        "baseline": scan.write_baseline,
-        "left-behind": scan.find_left_behind,
-        "mirror": outputs.mirror,
-        "keep-copying": outputs.keep_copying,
-        "put": outputs.put_file,
-        "time-spent": limits.time_spent,
-        "block-time-left": limits.block_time_left,
-    }
+    run = pkgutil.resolve_name(f"batchgang_runtime.workers.s3.{_TASKS[task]}")
     try:
-        answer = {"result": tasks[task](*arguments)}
+        answer = {"result": run(*arguments)}
     except TransferError as error:
         answer = {"problem": asdict(error.problem)}
     print(ANSWER_MARK + json.dumps(answer), flush=True)
