@@ -16,6 +16,10 @@ PINS = dict(
     re.findall(r"^([\w-]+)==(\S+)$", (ROOT / "containers/scripts/versions.txt").read_text(), re.M)
 )
 _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+# crun refuses hybrid cgroups, and there may be no systemd.
+_RUNTIME = ["--runtime=runc", "--cgroup-manager=cgroupfs"]
+# The tools' own limits can be above the machine's.
+_LIMITS = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
 
 
 def missing():
@@ -59,8 +63,7 @@ class ImageStore:
             if self._call("buildah", *self._store, "info").returncode == 0:
                 break
         self.podman = ["podman", *self._store, "--tmpdir", self._folder / "podman"]
-        # crun refuses hybrid cgroups, and there may be no systemd.
-        self.podman += ["--runtime=runc", "--cgroup-manager=cgroupfs", "--events-backend=none"]
+        self.podman += [*_RUNTIME, "--events-backend=none"]
 
     def __enter__(self):
         return self
@@ -107,9 +110,7 @@ class ImageStore:
         return built.stdout
 
     def run_command(self, image, *options):
-        # podman's own limits can be above the machine's.
-        limits = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
-        return [*self.podman, "run", "--rm", "--pull=never", *limits, *options, image]
+        return [*self.podman, "run", "--rm", "--pull=never", *_LIMITS, *options, image]
 
     def output(self, image, *command, options=()):
         return self._check(*self.run_command(image, "--network=none", *options), *command)
@@ -123,8 +124,9 @@ class ImageStore:
 
     def _build(self, name, dockerfile, context, **arguments):
         """Returns the finished process, with all of its output in `stdout`."""
-        # Docker's format, as in a deploy.
-        options = ["--pull-never", "--isolation=chroot", "--format=docker"]
+        options = ["--pull-never", "--format=docker"]  # Docker's format, as in a deploy
+        # Not chroot, which exits without waiting for a step's last output.
+        options += ["--isolation=oci", *_RUNTIME, *_LIMITS, "--network=host"]
         options += [f"--volume={here}:{there}:ro" for there, here in self.settings.mounts.items()]
         options += [f"--build-arg={key}={value}" for key, value in arguments.items()]
         options += ["--tag", name, "--file", context / dockerfile, context]
