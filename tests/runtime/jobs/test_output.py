@@ -55,11 +55,18 @@ def test_bytes_that_are_not_utf8_are_escaped_in_the_log_and_the_report(gang):
 
 @pytest.mark.parametrize("through_local", [False, True])
 def test_a_line_of_100_mb_passes_whole_in_flat_memory(gang, through_local):
-    code = "sys.stdout.write('Z' * 100_000_000); open('written', 'w')" + WAIT_FOR_GO
-    options = (python(code), *NO_CHECK)
+    code = """
+open('ready', 'w')
+while not os.path.exists('write'): time.sleep(0.02)
+sys.stdout.write('Z' * 100_000_000)
+open('written', 'w')"""
+    options = (python(code + WAIT_FOR_GO), *NO_CHECK)
     run = gang.local(1, *options) if through_local else gang.single(*options)
+    wait_until((gang.folder / "ready").exists, "the rank")
+    before = memory_of(run)
+    (gang.folder / "write").touch()
     wait_until((gang.folder / "written").exists, "the write")
-    assert memory_of(run) < MEMORY_LIMIT
+    assert memory_of(run) - before < 5 * 2**20  # a twentieth of the line
     (gang.folder / "go").touch()
     assert run.wait() == 0
     assert run.output.count("Z") == 100_000_000
