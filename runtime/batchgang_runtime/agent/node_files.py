@@ -155,6 +155,7 @@ class NodeFiles:
             await run_with_timeout(partial(self._make_links, code, file.links))
         self._add_variables(file.env | answer["secrets"])
         self._program.reports.keep_out(answer["secrets"])
+        self._program.console.without_secrets = self._program.reports.without_secrets
         self.job = replace(self.job, workspace=self._workspace)
         await self._install_packages(file.requirements, code.parent / "env", deadline)
         return file

@@ -1,5 +1,6 @@
 """Keeps secrets out of a verdict, which is stored and passed around."""
 
+import json
 import re
 from collections.abc import Mapping
 from urllib.parse import quote
@@ -18,8 +19,7 @@ def without_secrets(text: str, environ: Mapping[str, str], inherited: Mapping[st
         if inherited.get(name) != value or TELLING_NAME.search(name)
         for piece in (value, *value.splitlines())
         if len(piece.strip()) >= _SHORTEST_SECRET
-        for raw in [piece.encode(errors="replace")]
-        for spelling in (piece, quote(raw), quote(raw, safe=""))
+        for spelling in _spellings(piece)
     }
     if not names:
         return text
@@ -31,3 +31,10 @@ def without_secrets(text: str, environ: Mapping[str, str], inherited: Mapping[st
                 text = text.replace(spelling[:length] + CUT, f"${{{name}}}{CUT}")
                 text = text.replace(CUT + spelling[-length:], f"{CUT}${{{name}}}")
     return text
+
+
+def _spellings(value: str) -> tuple[str, ...]:
+    """As it is, and as it stands in a URL, or between the quotes of Python, JSON or a shell."""
+    raw = value.encode(errors="replace")
+    in_quotes = repr(value)[1:-1], json.dumps(value)[1:-1], value.replace("'", "'\"'\"'")
+    return value, quote(raw), quote(raw, safe=""), *in_quotes

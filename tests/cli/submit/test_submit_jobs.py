@@ -77,6 +77,16 @@ def test_a_secret_that_a_rank_quotes_stays_out_of_the_report_and_the_mail(aws):
     assert "bad header ${TOKEN}" in mail["text"] and TOKEN not in report + mail["text"]
 
 
+def test_a_launch_line_is_logged_without_the_secret_in_it(aws):
+    store_secret(aws, "fake/token", TOKEN)
+    (aws.folder / "torchrun").write_text("#!/usr/bin/env python\n")
+    (aws.folder / "torchrun").chmod(0o755)
+    script = "sh", "-c", './torchrun t.py --token "$TOKEN"'
+    done = submit(aws, "--nodes", 1, *NO_CHECK, "--secret=TOKEN=fake/token", "--", *script)
+    log = "\n".join(aws.lines(aws.jobs()[0], 0))
+    assert done.returncode == 0 and "t.py --token ${TOKEN}" in log and TOKEN not in log, log
+
+
 def test_the_command_its_variables_and_its_folder_arrive_intact(aws):
     odd = ["", "Ref::x", "'\"`$(id)` \\", "a\nb\r", "naïve 数据 🙂", "--", "--help", "x" * 50_000]
     odd.append("\udcff")  # a byte that is not UTF-8

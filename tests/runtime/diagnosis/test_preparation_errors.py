@@ -1,5 +1,8 @@
 """What a verdict makes of the output of pip and of --setup."""
 
+import json
+import shlex
+
 import pytest
 
 from batchgang_runtime.diagnosis.pip_errors import is_a_network_fault
@@ -36,6 +39,12 @@ def test_secrets_are_hidden_in_each_spelling():
     environ = {**inherited, "DB": "p@ss/word", "PEM": "first line\nsecond line"}
     text = without_secrets("alice hf_abc p%40ss%2Fword false > second line", environ, inherited)
     assert text == "alice ${HF_TOKEN} ${DB} false > ${PEM}"
+
+
+@pytest.mark.parametrize("quoted", [repr, json.dumps, shlex.quote])
+def test_a_secret_is_hidden_between_quotes(quoted):
+    secret = "pa\\ss'w\u00f6rd"
+    assert without_secrets(quoted(secret), {"k": secret}, {})[1:-1] == "${k}"
 
 
 @pytest.mark.parametrize("before", range(0, 100, 7))

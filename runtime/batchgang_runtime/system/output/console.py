@@ -32,10 +32,11 @@ class Console:
         self._colour = {fd: os.isatty(fd) and not plain for fd in self._writers}
         self.warnings: list[str] = []  # the first of them, for the report
         self.on_warning: Callable[[str], None] = lambda _: None
+        self.without_secrets: Callable[[str], str] = str  # our own lines may quote a command
         self._warned: set[str] = set()
 
     def say(self, text: str, tag: str | None = None) -> None:
-        lines = (text + "\n").encode(errors="backslashreplace")
+        lines = (self.without_secrets(text) + "\n").encode(errors="backslashreplace")
         self.write(STDERR, tagged((tag or self.tag).encode(), lines), essential=True)
 
     def warn(self, text: str) -> None:
