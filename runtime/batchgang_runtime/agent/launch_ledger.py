@@ -1,11 +1,12 @@
 """Finds the failed or missing launches that a script's exit code of 0 would hide. No I/O."""
 
+import math
 import re
 from collections.abc import Iterable
 
 from batchgang_runtime.protocol.groups import LaunchEnded, Launching
 
-_KILLED, _NOT_FOUND = 137, 127
+_NOT_FOUND, _KILLED, _TERMINATED = 127, 137, 143
 _CANNOT_RUN = re.compile(r"not found|No such file or directory|Permission denied")
 
 
@@ -13,17 +14,30 @@ class LaunchLedger:
     """Counts the launches of one command. `due` is how many its script is sure to make."""
 
     def __init__(self) -> None:
+        self.is_open = False  # a launch has begun, and has not reported its end
         self._ended = 0
-        self._is_open = False
+        self._last_end_at = -math.inf  # of anything but a monitor
         self._last_failure: LaunchEnded | None = None
 
-    def note(self, news: Launching | LaunchEnded) -> None:
-        if isinstance(news, Launching):  # it counts as killed until it reports its own end
-            self._is_open, self._last_failure = True, LaunchEnded(news.what, _KILLED)
-            return
-        if news.code or self._is_open:
-            self._last_failure = news if news.code else None
-        self._is_open, self._ended = False, self._ended + 1
+    def begin(self, launch: Launching) -> None:
+        """It counts as killed until it reports its own end."""
+        self.is_open, self._last_failure = True, LaunchEnded(launch.what, _KILLED)
+
+    def end(self, ended: LaunchEnded, now: float) -> bool:
+        """Returns whether that is a failure. A monitor that was killed after the work is none."""
+        ran_beside = self.is_open or now - ended.lasted_s < self._last_end_at
+        if not ended.is_a_launch and ran_beside and ended.code == _TERMINATED:
+            return False
+        if ended.is_a_launch or not self.is_open:
+            if ended.code or self.is_open:
+                self._last_failure = ended if ended.code else None
+            self.is_open, self._ended, self._last_end_at = False, self._ended + 1, now
+        return bool(ended.code)
+
+    @property
+    def last_launch_failed(self) -> bool:
+        """Or has not ended yet."""
+        return bool(self._last_failure and self._last_failure.is_a_launch)
 
     def hidden_failure(self, due: int | None, errors: Iterable[str]) -> tuple[int, str] | None:
         """Returns an exit code and its reason, or None. `errors` are the script's last lines."""

@@ -73,7 +73,7 @@ def _finished(rank: Rank) -> list[ProbedProcess]:
 def _has_abandoned(rank: Rank) -> bool:
     """Whether its command left the trainer to be killed, or to crash after it had exited."""
     rank.probes.catch_up()
-    return any(
+    return rank.has_left_a_launch or any(
         _is_in_the_gang(each) or not any(_was_served(other, each) for other in _finished(rank))
         for each in rank.probes.attached()
         if each.alive or (each.error and each.gone_at > rank.ended_at)

@@ -131,10 +131,10 @@ class ProbedProcess:
 class Probes:
     """`tell` gets what code in the ranks has to say to the main node.
 
-    `on_failed_launch` gets an exit code, and returns whether that ends the command.
+    `on_failed_launch` returns whether that failure ends the command.
     """
 
-    def __init__(self, tell: Send, on_failed_launch: Callable[[int], bool] = bool) -> None:
+    def __init__(self, tell: Send, on_failed_launch: Callable[[LaunchEnded], bool]) -> None:
         self._on_failed_launch = on_failed_launch
         self._launched_at = -math.inf
         self.launches = LaunchLedger()
@@ -219,11 +219,13 @@ class Probes:
     def _hear(self, process: ProbedProcess, message: wire.Message) -> None:
         if isinstance(message, Launching):
             self._launched_at = process.started_at
-        if isinstance(message, Launching | LaunchEnded):
-            self.launches.note(message)
+            self.launches.begin(message)
         if not isinstance(message, LaunchEnded):
             self._tell(message)
-        elif message.is_fatal and not self._on_failed_launch(message.code):
+            return
+        has_failed = self.launches.end(message, time.monotonic())
+        ends_the_command = has_failed and self._on_failed_launch(message)
+        if message.ends_the_command and not ends_the_command:
             process.close()
 
     def _accept(self) -> None:

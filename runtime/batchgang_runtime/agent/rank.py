@@ -27,13 +27,15 @@ from batchgang_runtime.diagnosis.exits.probe_evidence import (
 )
 from batchgang_runtime.diagnosis.exits.tracebacks import Tail
 from batchgang_runtime.diagnosis.nan_losses import LossWatch
-from batchgang_runtime.launchers.topology import read_topology
+from batchgang_runtime.launchers.launches import is_launch_running
+from batchgang_runtime.launchers.slurm_flags import SBATCH
+from batchgang_runtime.launchers.topology import Topology, read_topology
 from batchgang_runtime.model.phrases import shorten
 from batchgang_runtime.model.variables import PROBE_SOCKET
 from batchgang_runtime.model.verdict import as_shell
 from batchgang_runtime.protocol.control import Exited, Worker
-from batchgang_runtime.protocol.groups import LaunchDoubt
-from batchgang_runtime.protocol.wire import Send
+from batchgang_runtime.protocol.groups import LaunchDoubt, LaunchEnded, Launching
+from batchgang_runtime.protocol.wire import Message, Send
 from batchgang_runtime.system.memory import oom_kills
 from batchgang_runtime.system.output.console import STDERR, STDOUT, Console
 from batchgang_runtime.system.output.lines import tagged
@@ -66,9 +68,9 @@ class Rank:
         self.pid = 0
         self.code: int | None = None
         self.started_at, self.ended_at = time.monotonic(), math.inf
-        self.probes = Probes(send, self._on_failed_launch)
+        self.probes = Probes(self._pass_on, self._on_failed_launch)
         self._error_file = Path(os.devnull)
-        self._launches_due: int | None = None
+        self._topology: Topology | None = None
         self._losses = LossWatch(number)
         self._closed = False
         self._last_words: tuple[str, str] | None = None
@@ -84,8 +86,8 @@ class Rank:
 
     def start(self, children: Children, argv: Sequence[str], environ: Mapping[str, str]) -> None:
         self._error_file = Path(environ[ERROR_FILE])
-        if PROBE_SOCKET in environ and (topology := read_topology(environ)):
-            self._launches_due = topology.launches_due
+        if PROBE_SOCKET in environ:
+            self._topology = read_topology(environ)
         try:
             child = children.spawn(argv, environ, self._ended)
         except OSError as error:
@@ -100,6 +102,15 @@ class Rank:
             Relay(pipe, partial(self._deliver, fd), partial(self._console.congested, fd))
             for pipe, fd in ((child.stdout, STDOUT), (child.stderr, STDERR))
         ]
+
+    @property
+    def has_left_a_launch(self) -> bool:
+        """For a script that has exited 0: whether a launch in its background did not finish."""
+        return self._launches_due is not None and self.probes.launches.last_launch_failed
+
+    @property
+    def _launches_due(self) -> int | None:
+        return self._topology.launches_due if self._topology else None
 
     def mark_asked_to_stop(self) -> None:
         self._asked_at = min(self._asked_at, time.monotonic())
@@ -143,11 +154,21 @@ class Rank:
                         "exited: a thread or an exit handler holds it"
                     )
 
-    def _on_failed_launch(self, code: int) -> bool:
-        """It counts as the command's own failure, as under `set -e`."""
-        if is_news := self.running and self._asked_at == math.inf:
-            asyncio.get_running_loop().call_soon(self._conclude, as_shell(code))
-        return is_news
+    def _pass_on(self, news: Message) -> None:
+        if self.code is None or not isinstance(news, Launching):  # a later one is a leftover
+            self._send(news)
+
+    def _on_failed_launch(self, ended: LaunchEnded) -> bool:
+        """Returns whether it counts as the command's own failure, as under `set -e`."""
+        if self.code is not None or self._asked_at < math.inf:
+            return False
+        if not ended.ends_the_command:
+            went_on = f"{ended.what} failed with code {ended.code}, and the script went on"
+            self._send(LaunchDoubt(went_on))
+        elif self.running:
+            asyncio.get_running_loop().call_soon(self._conclude, as_shell(ended.code))
+            return True
+        return False
 
     def _ended(self, code: int) -> None:
         self.running, self.ended_at = False, time.monotonic()
@@ -183,6 +204,8 @@ class Rank:
     def _hidden_failure(self) -> int:
         """The code that a script's exit with 0 stands for."""
         launches, due = self.probes.launches, self._launches_due
+        if launches.is_open and self._topology and is_launch_running(self._topology):
+            return 0  # it is in the background, and is judged with the leftovers
         if failure := launches.hidden_failure(due, self._tails[STDERR].last_lines()):
             code, what = failure
             who = f"the command of {self._tag.strip('[] ')}"
@@ -233,7 +256,8 @@ class Rank:
                 known_error=known_error,
                 worker=cause.worker,
                 left_first=cause.left_first,
-                left_a_python=any(each.alive for each in self.probes.attached()),
+                left_a_python=self.has_left_a_launch
+                or any(each.alive for each in self.probes.attached()),
             )
         )
 
@@ -250,6 +274,8 @@ def _end_of(process: ProbedProcess) -> ProcessEnd:
 
 
 def _why_not_found(program: str, environ: Mapping[str, str]) -> str:
+    if program == SBATCH:  # which is replaced by a shell, once its script has been read
+        return "the script that it names is missing"
     if shutil.which(program, path=environ.get("PATH")):
         return "the interpreter on its #! line is missing, or that line has a Windows line ending"
     if Path(program).is_file():

@@ -105,6 +105,8 @@ def _for_launches(topology: Topology, script: Script) -> Topology:
     started = [each for each in script.commands if each in script.steps or each in script.launches]
     goes_on_by_design = any(each.is_tested for each in started) or script.mentions(_SEES_FAILURES)
     sure = (each for each in started if each.is_certain and not each.is_captured)
+    # One in the background may be a monitor, which never ends.
+    sure = (each for each in sure if not (each.in_background and each in script.steps))
     return replace(
         topology,
         starts_launcher=True,

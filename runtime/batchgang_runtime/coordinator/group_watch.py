@@ -26,8 +26,8 @@ _USE_OUR_GROUP = (
 )
 _ON_PURPOSE = "If the groups are separate on purpose, pass --no-framework-defaults."
 _SAME_LAUNCHES = (
-    "Every node runs the script and must make the same launches, one at a time. A test for a file "
-    "can differ between nodes, as each has its own disk."
+    "Every node runs the script and must make the same launches, one at a time, and wait for each. "
+    "A test for a file can differ between nodes, as each has its own disk."
 )
 _MOST_NOTICES, _MOST_DOUBTS = 100, 4
 _WITH_SPARES = (

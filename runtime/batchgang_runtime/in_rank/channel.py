@@ -9,10 +9,11 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from batchgang_runtime.model.variables import PROBE_SOCKET
 from batchgang_runtime.protocol import wire
-from batchgang_runtime.protocol.groups import LaunchDoubt, LaunchEnded
+from batchgang_runtime.protocol.groups import LaunchEnded
 
 _SEND_TIMEOUT_S = 5
 _STOPPED_WITHIN_S = 120.0
@@ -85,18 +86,16 @@ def tell(path: str, message: wire.Message) -> None:
         channel.close()
 
 
-def report_end_of_launch(what: str, code: int, *, stops_at_failure: bool) -> None:
-    """If it stops there, this waits to be stopped, so the script never gets to its next line."""
-    path, what = os.environ.get(PROBE_SOCKET, ""), what[:200]
-    if not (code and stops_at_failure):
-        tell(path, LaunchEnded(what, code))
-        if code:
-            tell(path, LaunchDoubt(f"{what} failed with code {code}, and the script went on"))
+def report_end(ended: LaunchEnded) -> None:
+    """After a fatal failure this waits to be stopped, so the script never gets to its next line."""
+    path, ended = os.environ.get(PROBE_SOCKET, ""), replace(ended, what=ended.what[:200])
+    if not ended.ends_the_command:
+        tell(path, ended)
         return
     with contextlib.suppress(OSError, ValueError):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.stdout.flush()
         sys.stderr.flush()
         channel = Channel(path)
-        channel.send(LaunchEnded(what, code, is_fatal=True))
+        channel.send(ended)
         select.select([channel.fd], [], [], _STOPPED_WITHIN_S)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, NoReturn
 
-from batchgang_runtime.in_rank.channel import report_end_of_launch
+from batchgang_runtime.in_rank.channel import report_end
 from batchgang_runtime.launchers.hidden import fit_hidden, objection
 from batchgang_runtime.launchers.launcher import Surroundings
 from batchgang_runtime.launchers.launches import begin_launch, rank_variables
@@ -18,7 +18,7 @@ from batchgang_runtime.launchers.recognise import recognise
 from batchgang_runtime.launchers.topology import Topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, as_shell
-from batchgang_runtime.protocol.groups import Refusal
+from batchgang_runtime.protocol.groups import LaunchEnded, Refusal
 from batchgang_runtime.protocol.wire import Send
 
 
@@ -59,10 +59,11 @@ def fit_torchrun_calls(run_module: ModuleType, topology: Topology, tell: Send) -
 def run_as_a_rank(topology: Topology, tell: Send) -> NoReturn:
     """Starts this program again, as its node's only rank."""
     topology = begin_launch(replace(topology, procs=1), sys.argv[0], tell)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the node signals the rank itself
-    code = subprocess.call(sys.orig_argv, env={**os.environ, **rank_variables(topology, 1, 0)})
-    code = as_shell(code)
-    report_end_of_launch(sys.argv[0], code, stops_at_failure=topology.stops_at_failure)
+    rank = subprocess.Popen(sys.orig_argv, env={**os.environ, **rank_variables(topology, 1, 0)})
+    # The node takes a child with its parent's command for a worker, and does not signal it.
+    signal.signal(signal.SIGTERM, lambda *_: rank.terminate())
+    code = as_shell(rank.wait())
+    report_end(LaunchEnded(sys.argv[0], code, topology.stops_at_failure))
     os._exit(code)
 
 
@@ -77,14 +78,14 @@ def _fitted(argv: Sequence[str], topology: Topology, tell: Send) -> Sequence[str
             os._exit(EXIT_MISCONFIGURED)  # SystemExit would be a fatal error this early
         return argv
     if topology.starts_launcher and not topology.in_launch:
-        _watch_exit(topology, launch.script_name)
+        _watch_exit(topology, launch.script_name, is_a_launch=fitted is not None)
     if fitted is None:
         return argv
     os.environ.update(fitted.variables)
     return fitted.argv
 
 
-def _watch_exit(topology: Topology, what: str) -> None:
+def _watch_exit(topology: Topology, what: str, *, is_a_launch: bool) -> None:
     """Exit handlers are not told the exit code."""
     pid, real_exit, code = os.getpid(), sys.exit, 0
 
@@ -96,7 +97,7 @@ def _watch_exit(topology: Topology, what: str) -> None:
     def at_exit() -> None:
         if os.getpid() == pid:
             failure = code or int(hasattr(sys, "last_value"))
-            report_end_of_launch(what, failure, stops_at_failure=topology.stops_at_failure)
+            report_end(LaunchEnded(what, failure, topology.stops_at_failure, is_a_launch))
 
     sys.exit = exit_and_note
     atexit.register(at_exit)

@@ -1,6 +1,7 @@
 """`srun` and `scontrol`. Every node runs the script, so each srun starts its own node's tasks."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from batchgang_runtime.in_rank.channel import report_end_of_launch, tell
+from batchgang_runtime.in_rank.channel import report_end, tell
 from batchgang_runtime.in_rank.line_relay import LineRelay, say
 from batchgang_runtime.launchers.command_words import find_program
 from batchgang_runtime.launchers.hidden import leave_the_gang
@@ -25,7 +26,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count
 from batchgang_runtime.model.variables import PROBE_SOCKET, VISIBLE_DEVICES
 from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, as_shell
-from batchgang_runtime.protocol.groups import LaunchDoubt, LaunchNotice, Refusal
+from batchgang_runtime.protocol.groups import LaunchDoubt, LaunchEnded, LaunchNotice, Refusal
 
 _LOOK_S = 0.02
 _PEERS_S = 1.0  # after a task's failure, for the others to end by themselves
@@ -47,7 +48,7 @@ def srun(arguments: Sequence[str]) -> int:
     if only_asks(arguments):
         print("batchgang's srun, which starts this node's tasks")
         return 0
-    what, is_a_launch = "srun", False
+    what, stops, is_a_launch, began_at = "srun", False, False, time.monotonic()
     try:
         if (topology := read_topology(os.environ)) is None or topology.in_launch:
             raise ConfigError("batchgang cannot honour an srun inside another step or launch")
@@ -58,7 +59,9 @@ def srun(arguments: Sequence[str]) -> int:
         script = read_script(step.command, Surroundings(os.environ))
         pythons = [each.words for each in script.commands if _runs_python(each.words)]
         what = find_program(pythons[-1] if pythons else step.command).name or "python"
-        is_a_launch = bool(pythons or script.launches) and topology.stops_at_failure
+        trains = bool(pythons or script.launches)
+        stops = trains and topology.stops_at_failure
+        is_a_launch = trains and (step.only_on is None or topology.nodes == 1)
         code = _run_step(step, topology, what if pythons else None, bool(script.launches))
     except ConfigError as error:
         print(f"srun: {error.full_text}", file=sys.stderr, flush=True)
@@ -67,7 +70,7 @@ def srun(arguments: Sequence[str]) -> int:
     except OSError as error:
         print(f"srun: {error.filename}: {error.strerror}", file=sys.stderr)
         code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
-    report_end_of_launch(what, code, stops_at_failure=is_a_launch)
+    report_end(LaunchEnded(what, code, stops, is_a_launch, time.monotonic() - began_at))
     return code
 
 
@@ -135,14 +138,19 @@ def _as_rank(step: Step, topology: Topology, local: int) -> dict[str, str]:
 
 def _run_tasks(step: Step, variables: Sequence[Mapping[str, str]]) -> int:
     """Returns the code of the first to fail, as a shell would give it. That one ends the rest."""
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the node signals the tasks itself
+    failure, stop_at, signalled = 0, math.inf, False
+
+    def stop_in(seconds: float) -> None:
+        nonlocal stop_at
+        stop_at = min(stop_at, time.monotonic() + seconds)
+
+    signal.signal(signal.SIGTERM, lambda *_: stop_in(0))  # as after `srun ... & kill $!`
     pipe = subprocess.PIPE if len(variables) > 1 else None
     tasks = [
         subprocess.Popen(step.command, env={**os.environ, **each}, stdout=pipe, stderr=pipe)
         for each in variables
     ]
     relays = {task: LineRelay(task) for task in tasks}
-    failure, failed_at, signalled = 0, 0.0, False
     running = dict(zip(tasks, variables, strict=True))
     while running:
         time.sleep(_LOOK_S)
@@ -151,9 +159,10 @@ def _run_tasks(step: Step, variables: Sequence[Mapping[str, str]]) -> int:
             relays[task].finish()
             if code := task.returncode:  # in torchrun's words, which the node knows
                 say(f"srun: task {rank} failed, exitcode: {code} (pid: {task.pid})")
-                failure, failed_at = (failure, failed_at) if failure else (code, time.monotonic())
-        waited_s = time.monotonic() - failed_at if failure else 0.0
-        if waited_s > _GRACE_S or (waited_s > _PEERS_S and not signalled):
+                failure = failure or code
+                stop_in(_PEERS_S)
+        overdue_s = time.monotonic() - stop_at
+        if overdue_s > _GRACE_S or (overdue_s > 0 and not signalled):
             for task in running:
                 with contextlib.suppress(OSError):
                     task.kill() if signalled else task.terminate()

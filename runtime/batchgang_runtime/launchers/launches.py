@@ -1,4 +1,4 @@
-"""The launches of one command, in turn. This runs in the launcher's own process, or in srun's.
+"""The launches of one command, in turn. Each begins in the launcher's own process, or in srun's.
 
 Every node runs the same script, so a launch's number on its node tells the others which it is.
 """
@@ -42,6 +42,16 @@ def begin_launch(topology: Topology, what: str, tell: Send) -> Topology:
     return replace(
         topology, master_port=topology.master_port + earlier % STORE_PORTS, in_launch=True
     )
+
+
+def is_launch_running(topology: Topology) -> bool:
+    """For the agent: whether the process that began the latest launch still lives."""
+    try:
+        with _count_file(topology).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def rank_variables(topology: Topology, tasks: int, local: int) -> dict[str, str]:

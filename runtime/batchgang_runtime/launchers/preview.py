@@ -19,6 +19,8 @@ from batchgang_runtime.launchers.topology import Shape, Topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import shorten
 
+_AT_ONCE = ("echo", "printf", "date", "disown", "exit", "true")  # none can wait for a launch
+
 
 @dataclass
 class Preview:
@@ -71,11 +73,12 @@ def _preview_launch(launch: Launch, shape: Shape, name: str, found: Preview) -> 
 
 def _refuse_backgrounds(script: Script, name: str) -> None:
     launches, is_running = list(_certain(script.launches)), False
+    last = next((each for each in script.commands[::-1] if each.words[0] not in _AT_ONCE), None)
     for each in _certain(script.commands):
         is_a_launch = any(each.words[-len(launch.words) :] == launch.words for launch in launches)
         if is_a_launch and is_running:
             raise ConfigError(f"{name} {SIDE_BY_SIDE}", ONE_AT_A_TIME)
-        if is_a_launch and each.in_background and each is script.commands[-1]:
+        if is_a_launch and each.in_background and each is last:
             raise ConfigError(
                 f"{name} ends with its launch in the background, where it would be killed",
                 "Remove the &, or add a last line: wait $!",

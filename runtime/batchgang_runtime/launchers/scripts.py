@@ -15,7 +15,7 @@ from batchgang_runtime.launchers.slurm_flags import SBATCH, SRUN, split_flags
 
 _SHELL = re.compile(r"(ba|da|z|k|a)?sh")
 _SHEBANG = re.compile(rf"#!.*\b({_SHELL.pattern})\b")
-_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _RUNS_TEXT = re.compile(r"-[A-Za-z]*c[A-Za-z]*")
 _TAKES_A_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
 _OWN_FOLDER = re.compile(r"^\$(\w+|\{[^}]*\}|\(.*\))/")  # as in $(dirname $0)/train.sh
@@ -89,9 +89,9 @@ def _source_of(words: Sequence[str], read: _Reader) -> Source | None:
         if runs_text and at < len(words):
             return Source("", words[at], words[at + 2 :])
         return _read(words[at:], read)
-    is_a_file = words and ("/" in words[0] or program.endswith(_SUFFIXES))
+    is_a_file = words and ("/" in words[0] or program.endswith(SUFFIXES))
     source = _read(words, read) if is_a_file else None
-    if source and (program.endswith(_SUFFIXES) or _SHEBANG.match(source.text)):
+    if source and (program.endswith(SUFFIXES) or _SHEBANG.match(source.text)):
         return replace(source, needs_a_shell=True)
     return None
 

@@ -58,7 +58,14 @@ class LaunchEnded(Message):
 
     what: str
     code: int
-    is_fatal: bool = False  # the agent ends the command, or else closes the connection
+    stops_at_failure: bool = False
+    is_a_launch: bool = True  # of the gang; else a helper, such as a monitor or a copy
+    lasted_s: float = 0.0
+
+    @property
+    def ends_the_command(self) -> bool:
+        """If so, the agent ends it, or else closes the connection."""
+        return bool(self.code) and self.stops_at_failure
 
 
 @dataclass(frozen=True)

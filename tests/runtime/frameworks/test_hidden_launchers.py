@@ -1,6 +1,8 @@
 """Launchers inside shell scripts. Imitations suffice: we act before a launcher's first line."""
 
 import re
+import signal
+import sys
 
 import pytest
 
@@ -9,6 +11,7 @@ from support.gang import NO_CHECK, exit_codes
 
 FOREVER = {"LINGER": "600"}
 UNREADABLE = "$(echo torchrun)"
+UNTIL_STARTED = "until [ -s $$ ]; do sleep 0.1; done"  # for a program whose output goes there
 SHUT_OUT = "export PYTHONPATH=.\n"
 
 
@@ -128,14 +131,13 @@ def test_a_failure_that_the_script_recovers_from_is_only_noted(gang):
     [
         ('LINGER=no torchrun t.py; echo "it gave $?"', 1),
         ("LINGER=no torchrun t.py || true", 1),
-        (
-            "LINGER=600 torchrun t.py >$$ & until [ -s $$ ]; do sleep 0.1; done; kill -9 $!; wait",
-            137,
-        ),
+        (f"LINGER=600 torchrun t.py >$$ & {UNTIL_STARTED}; kill -9 $!; wait", 137),
         ("torchrun a.py; venv/bin/torchrun b.py", 127),
         ("srun pythn t.py", 127),
         ("srun -N1 -n1 python -c 'exit(3)'; srun torchrun t.py", 3),
         ("srun torchrun t.py; srun cp no where", 1),
+        ("srun torchrun t.py; srun sh -c 'kill $$'", 143),
+        (f"LINGER=600 torchrun t.py >$$ & {UNTIL_STARTED}; srun true; kill -9 $!; wait", 137),
     ],
 )
 def test_a_last_line_hides_no_failure(gang, text, code):
@@ -149,6 +151,55 @@ def test_a_script_that_expects_a_failure_gets_to_save(gang, text):
     runs = run_script(gang, text.format("LINGER=no torchrun t.py"))
     exit_codes(runs)
     assert gang.blame[:2] == ("failed", 1) and (gang.folder / "saved").exists()
+
+
+@pytest.mark.parametrize("ending", ["kill $!; wait", "kill $(cat $$); wait", "true"])
+def test_a_monitor_under_srun_can_be_killed_or_left_and_is_no_launch(gang, ending):
+    monitor = "srun --overlap sh -c 'echo $$; exec sleep 600' >$$ &"
+    runs = run_script(gang, f"{monitor} {UNTIL_STARTED}; srun torchrun t.py; {ending}")
+    assert exit_codes(runs) == [0, 0], runs[0].output
+    assert "went on" not in runs[0].output and "not seen to run" not in runs[0].output
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"torchrun t.py >$$ & {UNTIL_STARTED}",
+        "LINGER=0 torchrun a.py; (while kill -0 $$; do sleep 0.01; done; torchrun t.py) & cd .",
+    ],
+)
+def test_a_launch_that_is_left_in_the_background_is_named_as_that(gang, text):
+    runs = run_script(gang, text, env=FOREVER)
+    assert exit_codes(runs)[0] == 1, runs[0].output
+    assert "exited 0, but left its trainer in the background" in runs[0].verdict
+
+
+SAVES = """
+import os, signal, time
+heard = []
+signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
+print("ready", flush=True)
+while not heard: time.sleep(0.01)
+time.sleep(0.5)
+print("saved after", len(heard))
+"""
+
+
+@pytest.mark.parametrize("line", ["srun python {}", "trl sft"])
+def test_a_rank_behind_a_process_of_ours_gets_one_sigterm(gang, line):
+    trainer = gang.folder / "trl/scripts/sft.py"
+    trainer.parent.mkdir(parents=True)
+    trainer.write_text(SAVES)
+    gang.program("trl", f"exec {sys.executable} {trainer}")
+    run = gang.single(line.format(trainer).split(), *NO_CHECK)
+    run.wait_for("] ready")
+    run.signal(signal.SIGTERM)
+    assert run.wait() == 143 and "] saved after 1" in run.output, run.output
+
+
+def test_sbatch_names_a_script_that_is_missing(gang):
+    run = gang.local(1, ["sbatch", "missing.sbatch"], *NO_CHECK)
+    assert run.wait() == 127 and "the script that it names is missing" in run.verdict
 
 
 def test_a_launch_that_is_never_reached_is_noted(gang):

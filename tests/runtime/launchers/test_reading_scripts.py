@@ -85,6 +85,7 @@ def test_a_script_that_is_a_rank_stays_one(holding, text):
         ("date\rtorchrun t.py\r", "ends its lines with CR"),
         ("torchrun a.py &\nsleep 1\ntorchrun b.py", "two launches side by side"),
         ("nohup torchrun a.py > log 2>&1 &", "in the background, where it would be killed"),
+        ("torchrun a.py &\nP=$!\necho $P > pid", "in the background, where it would be killed"),
         ("#SBATCH --array=0-3\nsrun python t.py", "cannot honour #SBATCH --array=0-3"),
         ("#SBATCH --gres=gpu:16\nsrun python t.py", "16 GPUs a node, and these have 8"),
         ("srun --container-image x python t.py", "cannot honour srun --container-image x"),
@@ -106,6 +107,7 @@ def test_what_cannot_be_corrected_is_refused(holding, text, said):
         "torchrun --nnodes=${WORLD_SIZE:-4} t.py",
         "function old {\n srun --pty bash\n}\nsrun --version\nexit 0\nsrun --pty bash",
         "torchrun a.py &\nwait\ntorchrun b.py",
+        "torchrun a.py &\necho started\ntail --pid $! -f log\necho done",
     ],
 )
 def test_what_only_running_can_tell_is_not_refused(holding, text):

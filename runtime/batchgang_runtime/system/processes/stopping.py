@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from batchgang_runtime.protocol.control import KILL_WAIT_S
 from batchgang_runtime.system.processes.children import Children
 from batchgang_runtime.system.processes.table import Process, Traits, read_traits, send_signal
+from batchgang_runtime.system.scripts import SCRIPT_TOOLS
 
 LEFTOVER_GRACE_S = 2.0  # for processes that have no checkpoint to save
 
@@ -67,11 +68,14 @@ def due_for_sigterm(family: Sequence[Process], traits: Mapping[int, Traits]) -> 
     written_pipes = {pipe for each in known.values() for pipe in each.output_pipes}
     trainers = [each for each in family if each.pid in known and _is_trainer(known[each.pid])]
     their_parents = {each.parent for each in trainers}
+    parents = {each.parent for each in family}
 
     def must_wait(process: Process) -> bool:
         own = known.get(process.pid)
         if own is None:
             return process.parent in alive
+        if SCRIPT_TOOLS in own.command:  # our srun would pass it on, as a task's second signal
+            return process.pid in parents
         # The death of a `tee`, or of the parent in mp.spawn, would kill those who are saving.
         if not own.handles_sigterm and (
             own.input_pipe in written_pipes or process.pid in their_parents
