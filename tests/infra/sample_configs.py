@@ -82,7 +82,7 @@ OWN = config(
     access={
         "read_buckets": ["s3://datasets/"],
         "write_buckets": ["models/experiments"],
-        "secrets": ["wandb", SECRET],
+        "secrets": ["wandb", "rds!db-1", SECRET],
         "kms_keys": [KEY],
         "permissions_boundary": "team/boundary",
     },

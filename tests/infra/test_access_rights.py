@@ -46,6 +46,7 @@ def allows(policy, action, resource, context=None):
         ("s3:GetObject", "arn:aws:s3:::models/experiments-old/a", NEVER),
         ("secretsmanager:GetSecretValue", arn("secretsmanager", "secret:wandb-AbCdEf"), ALWAYS),
         ("secretsmanager:GetSecretValue", arn("secretsmanager", "secret:wandb-2-AbCdEf"), NEVER),
+        ("secretsmanager:GetSecretValue", arn("secretsmanager", "secret:rds!db-1-AbCdEf"), ALWAYS),
         ("secretsmanager:GetSecretValue", SECRET, ALWAYS),
         ("kms:Decrypt", KEY, ALWAYS),
         (

@@ -111,8 +111,8 @@ class AccessConfig(Section):
         Annotated[
             str,
             shaped(
-                r"[\w/+=.@-]{1,512}|"
-                + _ARN.format(service="secretsmanager", resource=r"secret:[\w/+=.@-]+"),
+                r"[\w/+=.@!-]{1,512}|"  # AWS's own have a !, as in rds!db-1
+                + _ARN.format(service="secretsmanager", resource=r"secret:[\w/+=.@!-]+"),
                 "a secret's name or ARN",
             ),
         ]
