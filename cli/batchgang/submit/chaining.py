@@ -12,6 +12,7 @@ from batchgang.watch.api import ending
 from batchgang.watch.jobs.attempt_folders import last_output_folder
 from batchgang.watch.jobs.fetch import describe
 from batchgang.watch.jobs.find import find_job
+from batchgang.watch.jobs.live import is_held
 from batchgang.watch.jobs.record import Job, read_job
 from batchgang.watch.outputs.transfer import stored_under
 from batchgang_runtime.model.data_sets import DataSet
@@ -19,6 +20,7 @@ from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.options import job_folder, read_value
 from batchgang_runtime.model.output_tree import names_under, plan_download
 from batchgang_runtime.model.phrases import count, size
+from batchgang_runtime.model.verdict import Verdict
 
 _MOST_DEPENDENCIES = 20  # Batch's limit
 
@@ -93,8 +95,7 @@ def jobs_to_wait_for(aws: Aws, jobs: Sequence[Job], notices: Notices) -> tuple[s
     for job in {job.id: job for job in jobs}.values():
         named = f"job {job.short_id} ({job.name})"
         verdict = ending(aws, job).verdict if job.has_ended else None
-        if (verdict and verdict.exit_code) or (job.cancelled and not verdict):
-            why = verdict.summary if verdict else "it has been cancelled"
+        if why := _why_no_success(aws, job, verdict):
             raise ConfigError(
                 f"this job would never run, as {named} did not succeed: {why}",
                 "Give --after another job. With --like, --without after drops that job's own.",
@@ -110,6 +111,14 @@ def jobs_to_wait_for(aws: Aws, jobs: Sequence[Job], notices: Notices) -> tuple[s
             "Put a small job in between, which waits for some of them.",
         )
     return tuple(waiting)
+
+
+def _why_no_success(aws: Aws, job: Job, verdict: Verdict | None) -> str | None:
+    if verdict:
+        return verdict.summary if verdict.exit_code else None
+    if job.cancelled:
+        return "it has been cancelled"
+    return "it has failed, and its nodes are only being held" if is_held(aws, job) else None
 
 
 def all_before(aws: Aws, ids: Sequence[str]) -> frozenset[str]:

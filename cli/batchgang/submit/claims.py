@@ -25,6 +25,7 @@ from batchgang.aws.session import Aws
 from batchgang.watch.jobs.checkpoints import checkpoint_folder, folder_by_id
 from batchgang.watch.jobs.fetch import describe, unfinished
 from batchgang.watch.jobs.find import jobs_of
+from batchgang.watch.jobs.live import is_held
 from batchgang.watch.jobs.record import Job, read_job
 from batchgang_infra.names import JOBS_PREFIX
 from batchgang_runtime.model.errors import ConfigError
@@ -63,7 +64,7 @@ class SharedFolder:
         # By its id too, as Batch's lists may lag.
         claimant = next(map(read_job, describe(aws, filter(None, [claim.job_id]))), None)
         if user := (claimant if claimant and self._is_rival(claimant) else self._user(aws)):
-            raise in_use(user, self.path)
+            raise in_use(aws, user, self.path)
         if claim.owner and not claimant and claim.age_s < LEASE_S:
             raise ConfigError(
                 f"another job is being submitted with the checkpoint folder {self.path}, "
@@ -137,11 +138,14 @@ class SharedFolder:
         return next((job for job, at in zip(jobs, folders, strict=True) if at == self.path), None)
 
 
-def in_use(job: Job, folder: str) -> ConfigError:
+def in_use(aws: Aws, job: Job, folder: str) -> ConfigError:
+    cancel = f"`batchgang cancel {job.short_id}`"
     return ConfigError(
         f"job {job.short_id} ({job.name}) is {job.status} and may still write to {folder}: "
         "two jobs must not share a checkpoint folder",
-        f"Wait for it with --after {job.short_id}, or run `batchgang cancel {job.short_id}`.",
+        f"It has failed, and is only being held: end that with {cancel}."
+        if is_held(aws, job)
+        else f"Wait for it with --after {job.short_id}, or run {cancel}.",
     )
 
 

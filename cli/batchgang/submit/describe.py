@@ -9,6 +9,8 @@ from batchgang.aws.cluster import Cluster, FleetInfo
 from batchgang.submit.folder import Listing
 from batchgang.submit.spec import JobSpec
 from batchgang.watch.jobs.checkpoints import chosen_folder
+from batchgang_runtime.launchers.scripts import SUFFIXES
+from batchgang_runtime.launchers.slurm_flags import SBATCH, split_flags
 from batchgang_runtime.model.gang_size import GangSize
 from batchgang_runtime.model.job_file import JobFile
 from batchgang_runtime.model.phrases import count, duration
@@ -51,12 +53,17 @@ def describe_spares(size: GangSize, usd_per_node_hour: float | None) -> str:
     )
 
 
-def describe_hold(nodes: int, hold_s: float, usd_per_node_hour: float | None) -> str:
-    node_hours = nodes * hold_s / 3600
+def describe_hold(
+    nodes: int, hold_s: float, limit_s: float | None, usd_per_node_hour: float | None
+) -> str:
+    """`limit_s` is what --timeout and --max-cost allow the whole job."""
+    held_s = min(hold_s, limit_s or hold_s)
+    node_hours = nodes * held_s / 3600
     cost = f"{node_hours:.3g} node-hours"
     if usd_per_node_hour is not None:
         cost = f"${max(node_hours * usd_per_node_hour, 0.01):,.2f}"
-    return f"after a failure its nodes are held for {duration(hold_s)}, which costs up to {cost}"
+    how_long = f"for {duration(hold_s)}" if held_s == hold_s else "until its time or money runs out"
+    return f"after a failure its nodes are held {how_long}, which costs up to {cost}"
 
 
 def hold_warning(cluster: Cluster, hold_s: float) -> str | None:
@@ -90,11 +97,12 @@ def command_warnings(spec: JobSpec, listing: Listing, made: Sequence[str] = ()) 
     `made` are the folders that a node fills before the command starts.
     """
     warnings = []
+    for_sbatch = split_flags(spec.command[1:])[1][:1] if spec.command[0] == SBATCH else ()
     for position, word in enumerate(spec.command):
         path = word.partition("=")[2] if word.startswith("-") else word
         if not re.fullmatch(r"[\w./-]{1,200}", path) or not path.strip("./"):
             continue
-        is_script = position <= 1 and path.endswith((".py", ".sh"))
+        is_script = word in for_sbatch or (position <= 1 and path.endswith((".py", *SUFFIXES)))
         if Path(path).is_absolute():
             if Path(path).is_relative_to(listing.root):
                 warnings.append(f"{path} is a path on this machine: make it relative")

@@ -123,7 +123,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
     if prefixes := [each for each in data if not each.outputs]:
         check_data(aws, cluster, fleet, size.total, prefixes, notices)
     if spec.secrets and (listed := readable_secrets(aws, cluster)) is not None:
-        for warning in unlisted_secrets(spec.secrets, listed):
+        for warning in unlisted_secrets(spec.secrets, listed, cluster):
             notices.warn(warning)
     to_claim = _check_folders(aws, cluster, job_file, options.checkpoints, place, spec.all_before)
     if to_claim:
@@ -151,7 +151,7 @@ def plan_job(aws: Aws, cluster: Cluster, spec: JobSpec, notices: Notices) -> Pla
         notices.say(notice)
     tell_of_the_block(aws, fleet, options, features, notices)
     if options.hold_on_failure:
-        notices.say(describe_hold(size.total, options.hold_on_failure, price))
+        notices.say(describe_hold(size.total, options.hold_on_failure, spec.timeout_s, price))
     if listing:
         for notice in listing.notices:
             notices.say(notice)

@@ -82,7 +82,7 @@ def _earlier_job(
         advice = f"{error.advice} If Batch has forgotten it, {_BY_FOLDER}".strip()
         raise JobNotFoundError(str(error), advice) from None
     if not job.has_ended and job.id not in before:
-        raise in_use(job, "its checkpoints")
+        raise in_use(aws, job, "its checkpoints")
     try:
         old = stored_job_file(aws, job)  # it says whether that job had itself resumed another
     except ValueError as why:

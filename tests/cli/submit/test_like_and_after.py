@@ -85,6 +85,8 @@ def test_status_shows_what_was_asked_and_no_secret_also_once_batch_has_forgotten
         (f"{SECRET_ARN}fake/token", None),
         ("fake/tokens:hf::", "fake/tokens"),
         (f"{SECRET_ARN}fake-AbCdEf", f"{SECRET_ARN}fake-AbCdEf"),
+        (f"{SECRET_ARN.replace('us-east', 'eu-west')}fake/token",) * 2,
+        (f"{SECRET_ARN.replace('123', '321')}fake/token",) * 2,
     ],
 )
 def test_a_secret_that_the_config_does_not_list_is_warned_of(batchgang, given, to_add):
@@ -98,6 +100,26 @@ def test_a_cluster_that_does_not_list_its_secrets_gives_no_such_warning(aws):
     client, cluster = open_cluster()
     assert readable_secrets(client, cluster) == ["fake/token", "fake/keys"]
     assert readable_secrets(client, replace(cluster, lists_secrets=False)) is None
+
+
+def test_a_held_job_counts_as_failed(aws, batchgang, detach):
+    aws.plan(simulated=True)
+    job = detach("--fleet", "cpu", "--no-upload", "--hold-on-failure", "1h", "--", "train")
+    place = JobPlace.from_url(json.loads(batchgang("status", job, "--json").stdout)["url"])
+    aws.wait(job, "RUNNING")
+    assert job[:8] not in batchgang("ls", "--status", "failed").stdout
+    held = Snapshot(job, 1, "holding", 9, 5, GangUse(), (), failure="it broke", hold_s=60)
+    aws.client("s3").put_object(Bucket=place.bucket, Key=place.live_key, Body=held.to_json())
+    assert job[:8] in batchgang("ls", "--status", "failed").stdout
+    for flag, said in (("--after", "would never run"), ("--resume", "only being held: end that")):
+        refused = batchgang(*CPU, "--no-upload", "--dry-run", flag, job, "--", "true")
+        assert refused.returncode == 78 and said in refused.stderr
+
+
+def test_a_hold_is_priced_within_the_cap(batchgang):
+    limits = "--nodes", "8", "--max-cost", "50", "--hold-on-failure", "2h"
+    said = batchgang("submit", "--fleet", "gpu", "--no-upload", "--dry-run", *limits, "--", "true")
+    assert "held until its time or money runs out, which costs up to $50.00" in said.stderr
 
 
 def test_status_hides_a_secret_that_the_verdict_quotes(aws, batchgang, detach):

@@ -207,6 +207,10 @@ def test_paths_that_the_nodes_will_not_find_get_a_warning(root):
 
     assert not warnings("python", "./train.py", "conf/a.yaml", "--out=/shared/a", ".", "x" * 9000)
     assert not warnings("in_the_image.py")
+    for command in (["sbatch", "-J", "name", "job"], ["bash", "job.slurm"]):
+        assert warnings(*command) == [
+            f"the command names {command[-1]}, which is not in the upload"
+        ]
     assert warnings("python", "trian.py", "--config=local.yaml", str(root / "conf")) == [
         "the command names trian.py, which is not in the upload",
         "the command names local.yaml, which is not in the upload",

@@ -1,5 +1,6 @@
 """A running job's latest snapshot, from its folder in S3."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
@@ -40,6 +41,14 @@ def read_live(aws: Aws, job: Job) -> Reading | None:
     # Both times are S3's, so this machine's clock need not be right.
     asked = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
     return Reading(parse_snapshot(answer["Body"].read()), max((asked - written).total_seconds(), 0))
+
+
+def is_held(aws: Aws, job: Job) -> bool:
+    """Whether it has failed, and runs only because --hold-on-failure keeps its nodes."""
+    with suppress(ClientError, ConfigError):
+        reading = read_live(aws, job) if job.holds_on_failure else None
+        return reading is not None and reading.snapshot.hold_s is not None
+    return False
 
 
 def parse_snapshot(data: bytes) -> Snapshot:

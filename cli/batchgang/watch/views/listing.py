@@ -21,13 +21,12 @@ from batchgang.watch.explain.words import dollars
 from batchgang.watch.jobs.fetch import newest_first, unfinished, with_nodes
 from batchgang.watch.jobs.filters import has_tags, is_of_user
 from batchgang.watch.jobs.find import fleet_of, jobs_of
-from batchgang.watch.jobs.live import read_live
+from batchgang.watch.jobs.live import is_held
 from batchgang.watch.jobs.receipts import BATCH_REMEMBERS_MS
 from batchgang.watch.jobs.record import Job, now_ms
 from batchgang.watch.jobs.surroundings import prices_of
 from batchgang.watch.terminal import Terminal, harmless
 from batchgang.watch.views.facts import cost_facts, job_facts
-from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count, duration
 from batchgang_runtime.model.verdict import Cause, Verdict
 
@@ -87,7 +86,7 @@ class Row:
 def show_jobs(aws: Aws, cluster: Cluster, wanted: Wanted, as_json: bool) -> None:
     listed, is_cut = list_jobs(aws, cluster, wanted)
     jobs, verdicts = [job for job, _ in listed], [verdict for _, verdict in listed]
-    held = [_is_held(aws, job) for job in jobs]
+    held = [is_held(aws, job) for job in jobs]
     rows = list(map(Row, with_nodes(aws, jobs), prices_of(aws, cluster, jobs), verdicts, held))
     terminal = Terminal()
     if as_json:
@@ -115,7 +114,9 @@ def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[ListedJo
     def admitted(jobs: Iterable[Job]) -> Iterator[ListedJob]:
         for job in (each for each in jobs if is_theirs(each.user) and wanted.admits(each)):
             verdict = _verdict_if_needed(aws, job)
-            if wanted.admits_state(job, verdict):
+            if wanted.admits_state(job, verdict) or (
+                "failed" in wanted.states and is_held(aws, job)
+            ):
                 yield ListedJob(job, verdict)
 
     # In this order, so that a job that ends in between is in one list or the other.
@@ -136,13 +137,6 @@ def _verdict_if_needed(aws: Aws, job: Job) -> Verdict | None:
     with suppress(ClientError):
         return ending(aws, job).verdict if needs_its_verdict(job) else None
     return None
-
-
-def _is_held(aws: Aws, job: Job) -> bool:
-    with suppress(ClientError, ConfigError):
-        reading = read_live(aws, job) if job.holds_on_failure else None
-        return reading is not None and reading.snapshot.hold_s is not None
-    return False
 
 
 def describe_total(rows: Sequence[Row]) -> str:
