@@ -10,8 +10,9 @@ TOOLS := .venv/.dev-installed node_modules/.installed
 demo: .venv/.installed
 	@$(BIN)/batchgang demo
 
+# More workers than two cores, as many tests wait for a timer.
 test: $(TOOLS)
-	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 test-quick: $(TOOLS)
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
