@@ -36,5 +36,7 @@ def without_secrets(text: str, environ: Mapping[str, str], inherited: Mapping[st
 def _spellings(value: str) -> tuple[str, ...]:
     """As it is, and as it stands in a URL, or between the quotes of Python, JSON or a shell."""
     raw = value.encode(errors="replace")
-    in_quotes = repr(value)[1:-1], json.dumps(value)[1:-1], value.replace("'", "'\"'\"'")
-    return value, quote(raw), quote(raw, safe=""), *in_quotes
+    in_url = quote(raw), quote(raw, safe="")
+    # Python escapes a ' only if the text has a " too.
+    in_python = repr(value)[1:-1], repr(f'"{value}')[2:-1], repr(raw)[2:-1], repr(b'"' + raw)[3:-1]
+    return value, *in_url, *in_python, json.dumps(value)[1:-1], value.replace("'", "'\"'\"'")

@@ -41,10 +41,11 @@ def test_secrets_are_hidden_in_each_spelling():
     assert text == "alice ${HF_TOKEN} ${DB} false > ${PEM}"
 
 
-@pytest.mark.parametrize("quoted", [repr, json.dumps, shlex.quote])
-def test_a_secret_is_hidden_between_quotes(quoted):
+@pytest.mark.parametrize("quoted", [repr, json.dumps, shlex.quote, lambda s: repr(s.encode())])
+@pytest.mark.parametrize("before", ["", '"'])
+def test_a_secret_is_hidden_between_quotes(quoted, before):
     secret = "pa\\ss'w\u00f6rd"
-    assert without_secrets(quoted(secret), {"k": secret}, {})[1:-1] == "${k}"
+    assert without_secrets(quoted(before + secret), {"k": secret}, {})[:-1].endswith("${k}")
 
 
 @pytest.mark.parametrize("before", range(0, 100, 7))
