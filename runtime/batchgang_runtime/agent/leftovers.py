@@ -19,6 +19,7 @@ from batchgang_runtime.system.processes.children import Children
 from batchgang_runtime.system.processes.stopping import StopLimits
 from batchgang_runtime.system.processes.table import read_traits
 from batchgang_runtime.system.processes.tcp_usage import is_connected_to
+from batchgang_runtime.system.scripts import SCRIPT_TOOLS
 
 _SETTLE_S = 1.0  # for helpers that end by themselves, once their parent has gone
 _TO_EXIT_S = 5.0
@@ -51,7 +52,8 @@ async def find_leftovers(
         await asyncio.sleep(0.1)
     if not commands and not trainers:
         return None
-    named = (shorten(without_secrets(each, environ, os.environ), 120) for each in commands)
+    typed = (each.rpartition(f"{SCRIPT_TOOLS} ")[2] for each in commands)
+    named = (shorten(without_secrets(each, environ, os.environ), 120) for each in typed)
     return Leftovers(len(commands), tuple(dict.fromkeys(named))[:_MOST_NAMED], tuple(trainers))
 
 

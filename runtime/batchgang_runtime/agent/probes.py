@@ -13,7 +13,7 @@ from pathlib import Path
 from batchgang_runtime.agent.launch_ledger import LaunchLedger
 from batchgang_runtime.model.variables import PROBE_JOINED, PROBE_SOCKET, PROBE_SPAWNS_RANKS
 from batchgang_runtime.protocol import probe, wire
-from batchgang_runtime.protocol.groups import LaunchEnded, Launching
+from batchgang_runtime.protocol.groups import LaunchEnded, Launching, Reached
 from batchgang_runtime.protocol.probe import Attached, Finalizing, Look, RankSample, Wait
 from batchgang_runtime.protocol.samples import Measure, RankUse
 from batchgang_runtime.protocol.wire import Send
@@ -220,13 +220,14 @@ class Probes:
         if isinstance(message, Launching):
             self._launched_at = process.started_at
             self.launches.begin(message)
-        if not isinstance(message, LaunchEnded):
+        if isinstance(message, Reached):
+            self.launches.reached += 1
+        elif isinstance(message, LaunchEnded):
+            self.launches.end(message)
+            if not (message.code and self._on_failed_launch(message)):
+                process.close()  # or it would wait to be stopped
+        else:
             self._tell(message)
-            return
-        has_failed = self.launches.end(message, time.monotonic())
-        ends_the_command = has_failed and self._on_failed_launch(message)
-        if message.ends_the_command and not ends_the_command:
-            process.close()
 
     def _accept(self) -> None:
         while self._listener:

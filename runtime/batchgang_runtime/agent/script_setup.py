@@ -104,15 +104,13 @@ def _slurm_variables(
 def _for_launches(topology: Topology, script: Script) -> Topology:
     started = [each for each in script.commands if each in script.steps or each in script.launches]
     goes_on_by_design = any(each.is_tested for each in started) or script.mentions(_SEES_FAILURES)
-    sure = (each for each in started if each.is_certain and not each.is_captured)
-    # One in the background may be a monitor, which never ends.
-    sure = (each for each in sure if not (each.in_background and each in script.steps))
+    due = [*script.steps, *(each for each in script.launches if not front_end_in(each.words))]
     return replace(
         topology,
         starts_launcher=True,
         knows_nodes=script.mentions(_KNOWS_NODES),
         stops_at_failure=not goes_on_by_design,
-        launches_due=sum(not front_end_in(each.words) for each in sure),
+        launches_due=sum(each.is_certain and not each.is_captured for each in due),
     )
 
 

@@ -18,7 +18,7 @@ from batchgang_runtime.launchers.recognise import recognise
 from batchgang_runtime.launchers.topology import Topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, as_shell
-from batchgang_runtime.protocol.groups import LaunchEnded, Refusal
+from batchgang_runtime.protocol.groups import LaunchEnded, Reached, Refusal
 from batchgang_runtime.protocol.wire import Send
 
 
@@ -58,6 +58,7 @@ def fit_torchrun_calls(run_module: ModuleType, topology: Topology, tell: Send) -
 
 def run_as_a_rank(topology: Topology, tell: Send) -> NoReturn:
     """Starts this program again, as its node's only rank."""
+    tell(Reached())
     topology = begin_launch(replace(topology, procs=1), sys.argv[0], tell)
     rank = subprocess.Popen(sys.orig_argv, env={**os.environ, **rank_variables(topology, 1, 0)})
     # The node takes a child with its parent's command for a worker, and does not signal it.
@@ -78,6 +79,7 @@ def _fitted(argv: Sequence[str], topology: Topology, tell: Send) -> Sequence[str
             os._exit(EXIT_MISCONFIGURED)  # SystemExit would be a fatal error this early
         return argv
     if topology.starts_launcher and not topology.in_launch:
+        tell(Reached())
         _watch_exit(topology, launch.script_name, is_a_launch=fitted is not None)
     if fitted is None:
         return argv

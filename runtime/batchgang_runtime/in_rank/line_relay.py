@@ -3,6 +3,7 @@
 import contextlib
 import io
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -33,20 +34,28 @@ class LineRelay:
             each.join()
 
     def _relay(self, pipe: io.BufferedReader, stream: IO[bytes]) -> None:
-        rest, is_last = b"", False
+        rest, last_reads = b"", 2  # for what is left, and for its end
         with pipe, contextlib.suppress(OSError):  # the task then finds its own pipe broken
-            while not is_last:
-                is_last = self._has_ended
+            while last_reads:
+                last_reads -= (is_last := self._has_ended)
                 if not select.select([pipe], [], [], 0 if is_last else _LOOK_S)[0]:
                     continue
                 if not (data := pipe.read1(2**20)):  # which is all that a pipe can hold
-                    break
+                    _write(stream, rest)
+                    return
                 rest += data
                 end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
                 end = len(rest) if len(rest) - end > _LONGEST_LINE_BYTES else end
                 _write(stream, rest[:end])
                 rest = rest[end:]
             _write(stream, rest)
+            _hand_over(pipe, stream)
+
+
+def _hand_over(pipe: IO[bytes], stream: IO[bytes]) -> None:
+    """A rank that outlives its shell is saving, and a broken pipe would end that."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # so it ends only with the pipe
+    subprocess.Popen(["cat"], stdin=pipe, stdout=stream)
 
 
 def say(line: str) -> None:

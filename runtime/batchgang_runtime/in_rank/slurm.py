@@ -1,18 +1,13 @@
 """`srun` and `scontrol`. Every node runs the script, so each srun starts its own node's tasks."""
 
-import contextlib
-import math
 import os
-import signal
-import subprocess
 import sys
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from batchgang_runtime.in_rank.channel import report_end, tell
-from batchgang_runtime.in_rank.line_relay import LineRelay, say
+from batchgang_runtime.in_rank.slurm_tasks import StepEnd, run_tasks
 from batchgang_runtime.launchers.command_words import find_program
 from batchgang_runtime.launchers.hidden import leave_the_gang
 from batchgang_runtime.launchers.launcher import Surroundings
@@ -25,12 +20,15 @@ from batchgang_runtime.launchers.topology import Topology, read_topology
 from batchgang_runtime.model.errors import ConfigError
 from batchgang_runtime.model.phrases import count
 from batchgang_runtime.model.variables import PROBE_SOCKET, VISIBLE_DEVICES
-from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED, as_shell
-from batchgang_runtime.protocol.groups import LaunchDoubt, LaunchEnded, LaunchNotice, Refusal
+from batchgang_runtime.model.verdict import EXIT_MISCONFIGURED
+from batchgang_runtime.protocol.groups import (
+    LaunchDoubt,
+    LaunchEnded,
+    LaunchNotice,
+    Reached,
+    Refusal,
+)
 
-_LOOK_S = 0.02
-_PEERS_S = 1.0  # after a task's failure, for the others to end by themselves
-_GRACE_S = 30.0
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127
 
 _tell = partial(tell, os.environ.get(PROBE_SOCKET, ""))
@@ -45,10 +43,11 @@ def scontrol(arguments: Sequence[str]) -> int:
 
 
 def srun(arguments: Sequence[str]) -> int:
+    _tell(Reached())
     if only_asks(arguments):
         print("batchgang's srun, which starts this node's tasks")
         return 0
-    what, stops, is_a_launch, began_at = "srun", False, False, time.monotonic()
+    what, stops, is_a_launch = "srun", False, False
     try:
         if (topology := read_topology(os.environ)) is None or topology.in_launch:
             raise ConfigError("batchgang cannot honour an srun inside another step or launch")
@@ -62,7 +61,7 @@ def srun(arguments: Sequence[str]) -> int:
         trains = bool(pythons or script.launches)
         stops = trains and topology.stops_at_failure
         is_a_launch = trains and (step.only_on is None or topology.nodes == 1)
-        code = _run_step(step, topology, what if pythons else None, bool(script.launches))
+        end = _run_step(step, topology, what if pythons else None, bool(script.launches))
     except ConfigError as error:
         print(f"srun: {error.full_text}", file=sys.stderr, flush=True)
         _tell(Refusal(str(error), error.advice))
@@ -70,11 +69,12 @@ def srun(arguments: Sequence[str]) -> int:
     except OSError as error:
         print(f"srun: {error.filename}: {error.strerror}", file=sys.stderr)
         code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
-    report_end(LaunchEnded(what, code, stops, is_a_launch, time.monotonic() - began_at))
-    return code
+        end = StepEnd(code, is_a_failure=True)
+    report_end(LaunchEnded(what, end.code if end.is_a_failure else 0, stops, is_a_launch))
+    return end.code
 
 
-def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: bool) -> int:
+def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: bool) -> StepEnd:
     """`python` is the name of the Python program that it runs."""
     hosts = os.environ["SLURM_JOB_NODELIST"].split(",")
     if step.only_on and step.only_on not in hosts:
@@ -84,7 +84,7 @@ def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: 
     chosen = hosts if step.only_on is None else [step.only_on or hosts[0]]
     if step.asks_for_names:
         print(*(host for host in chosen for _ in range(step.tasks)), sep="\n")
-        return 0
+        return StepEnd()
     os.environ["SLURM_STEP_NODELIST"] = ",".join(chosen)
     if has_launcher and step.tasks > 1:
         text = f"correcting srun's {step.tasks} tasks a node: a launcher runs once on each"
@@ -92,13 +92,14 @@ def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: 
         step = replace(step, tasks=1, gpus_per_task=0)
     if step.only_on is not None and topology.nodes > 1:
         if hosts.index(chosen[0]) != topology.node_rank:
-            return 0
+            return StepEnd()
         if has_launcher:
             _tell(
                 LaunchDoubt("an srun on one node starts a launcher, which is no part of the gang")
             )
         leave_the_gang()
-        return _run_tasks(step, [task_variables(step, 0, 1, n) for n in range(step.tasks)])
+        own = [task_variables(step, 0, 1, n) for n in range(step.tasks)]
+        return run_tasks(step.command, own, is_a_helper=True)
 
     own = [task_variables(step, topology.node_rank, topology.nodes, n) for n in range(step.tasks)]
     if python and not has_launcher:  # a launcher counts itself as a launch
@@ -108,7 +109,7 @@ def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: 
         os.environ.update(
             replace(topology, procs=step.tasks, per_node=False, in_launch=True).to_variable()
         )
-    return _run_tasks(step, own)
+    return run_tasks(step.command, own, is_a_helper=not python and not has_launcher)
 
 
 def _runs_python(command: Sequence[str]) -> bool:
@@ -134,37 +135,3 @@ def _as_rank(step: Step, topology: Topology, local: int) -> dict[str, str]:
         gpus = visible if any(visible) else list(map(str, range(topology.gpus)))
         variables |= {VISIBLE_DEVICES: ",".join(gpus[local * each :][:each]), "LOCAL_RANK": "0"}
     return variables
-
-
-def _run_tasks(step: Step, variables: Sequence[Mapping[str, str]]) -> int:
-    """Returns the code of the first to fail, as a shell would give it. That one ends the rest."""
-    failure, stop_at, signalled = 0, math.inf, False
-
-    def stop_in(seconds: float) -> None:
-        nonlocal stop_at
-        stop_at = min(stop_at, time.monotonic() + seconds)
-
-    signal.signal(signal.SIGTERM, lambda *_: stop_in(0))  # as after `srun ... & kill $!`
-    pipe = subprocess.PIPE if len(variables) > 1 else None
-    tasks = [
-        subprocess.Popen(step.command, env={**os.environ, **each}, stdout=pipe, stderr=pipe)
-        for each in variables
-    ]
-    relays = {task: LineRelay(task) for task in tasks}
-    running = dict(zip(tasks, variables, strict=True))
-    while running:
-        time.sleep(_LOOK_S)
-        for task in [each for each in running if each.poll() is not None]:
-            rank = running.pop(task)["SLURM_PROCID"]
-            relays[task].finish()
-            if code := task.returncode:  # in torchrun's words, which the node knows
-                say(f"srun: task {rank} failed, exitcode: {code} (pid: {task.pid})")
-                failure = failure or code
-                stop_in(_PEERS_S)
-        overdue_s = time.monotonic() - stop_at
-        if overdue_s > _GRACE_S or (overdue_s > 0 and not signalled):
-            for task in running:
-                with contextlib.suppress(OSError):
-                    task.kill() if signalled else task.terminate()
-            signalled = True
-    return as_shell(failure)

@@ -78,7 +78,7 @@ def _refuse_backgrounds(script: Script, name: str) -> None:
         is_a_launch = any(each.words[-len(launch.words) :] == launch.words for launch in launches)
         if is_a_launch and is_running:
             raise ConfigError(f"{name} {SIDE_BY_SIDE}", ONE_AT_A_TIME)
-        if is_a_launch and each.in_background and each is last:
+        if is_a_launch and each.in_background and each is last and not script.mentions(r"\btrap\s"):
             raise ConfigError(
                 f"{name} ends with its launch in the background, where it would be killed",
                 "Remove the &, or add a last line: wait $!",

@@ -37,7 +37,7 @@ class Topology:
     starts_launcher: bool = False  # as the option of that name
     knows_nodes: bool = True  # the command is written for several, and tells them apart
     stops_at_failure: bool = False  # of any launch, as the command itself would go on
-    launches_due: int | None = None  # that the script is sure to make; None if it is no script
+    launches_due: int | None = None  # launchers and sruns that are sure to run; None if no script
     in_launch: bool = False  # the port is that of a launch which has begun
     workspace: str = ""  # of a submitted job: what is in it is not the image's
 

@@ -53,6 +53,11 @@ class LaunchDoubt(GroupNews):
 
 
 @dataclass(frozen=True)
+class Reached(Message):
+    """For the agent: the script has got to one of its launchers, or to an srun."""
+
+
+@dataclass(frozen=True)
 class LaunchEnded(Message):
     """Of a launch or any step of srun's, for the agent."""
 
@@ -60,7 +65,6 @@ class LaunchEnded(Message):
     code: int
     stops_at_failure: bool = False
     is_a_launch: bool = True  # of the gang; else a helper, such as a monitor or a copy
-    lasted_s: float = 0.0
 
     @property
     def ends_the_command(self) -> bool:

@@ -1,6 +1,7 @@
 """Launchers inside shell scripts. Imitations suffice: we act before a launcher's first line."""
 
 import re
+import shlex
 import signal
 import sys
 
@@ -133,7 +134,10 @@ def test_a_failure_that_the_script_recovers_from_is_only_noted(gang):
         ("LINGER=no torchrun t.py || true", 1),
         (f"LINGER=600 torchrun t.py >$$ & {UNTIL_STARTED}; kill -9 $!; wait", 137),
         ("torchrun a.py; venv/bin/torchrun b.py", 127),
+        ("srun true & wait; venv/bin/torchrun b.py", 127),
+        ("srun torchrun a.py; venv/bin/torchrun b.py", 127),
         ("srun pythn t.py", 127),
+        ("srun sh -c 'exit 143' & wait $! || exit", 143),
         ("srun -N1 -n1 python -c 'exit(3)'; srun torchrun t.py", 3),
         ("srun torchrun t.py; srun cp no where", 1),
         ("srun torchrun t.py; srun sh -c 'kill $$'", 143),
@@ -158,7 +162,13 @@ def test_a_monitor_under_srun_can_be_killed_or_left_and_is_no_launch(gang, endin
     monitor = "srun --overlap sh -c 'echo $$; exec sleep 600' >$$ &"
     runs = run_script(gang, f"{monitor} {UNTIL_STARTED}; srun torchrun t.py; {ending}")
     assert exit_codes(runs) == [0, 0], runs[0].output
-    assert "went on" not in runs[0].output and "not seen to run" not in runs[0].output
+    assert not re.search("failed|not seen to run|script_tools", runs[0].output), runs[0].output
+
+
+def test_a_monitor_that_is_killed_may_exit_with_any_code(gang):
+    monitor = "srun sh -c 'trap \"exit 1\" TERM; echo up; while sleep 0.1; do :; done' >$$ &"
+    runs = run_script(gang, f"srun torchrun t.py; {monitor} {UNTIL_STARTED}; kill $!; wait")
+    assert exit_codes(runs) == [0, 0], runs[0].output
 
 
 @pytest.mark.parametrize(
@@ -181,20 +191,23 @@ signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
 print("ready", flush=True)
 while not heard: time.sleep(0.01)
 time.sleep(0.5)
-print("saved after", len(heard))
+os.write(1, f"saved after {len(heard)}\\n".encode())
 """
 
 
-@pytest.mark.parametrize("line", ["srun python {}", "trl sft"])
-def test_a_rank_behind_a_process_of_ours_gets_one_sigterm(gang, line):
+@pytest.mark.parametrize(
+    ("line", "ranks"),
+    [("srun python {}", 1), ("trl sft", 1), ("srun -n2 sh -c 'python {}; echo done'", 2)],
+)
+def test_a_rank_behind_a_process_of_ours_gets_one_sigterm(gang, line, ranks):
     trainer = gang.folder / "trl/scripts/sft.py"
     trainer.parent.mkdir(parents=True)
     trainer.write_text(SAVES)
     gang.program("trl", f"exec {sys.executable} {trainer}")
-    run = gang.single(line.format(trainer).split(), *NO_CHECK)
-    run.wait_for("] ready")
+    run = gang.single(shlex.split(line.format(trainer)), *NO_CHECK)
+    run.wait_for("] ready", ranks)
     run.signal(signal.SIGTERM)
-    assert run.wait() == 143 and "] saved after 1" in run.output, run.output
+    assert run.wait() == 143 and run.output.count("] saved after 1") == ranks, run.output
 
 
 def test_sbatch_names_a_script_that_is_missing(gang):

@@ -107,6 +107,7 @@ def test_what_cannot_be_corrected_is_refused(holding, text, said):
         "torchrun --nnodes=${WORLD_SIZE:-4} t.py",
         "function old {\n srun --pty bash\n}\nsrun --version\nexit 0\nsrun --pty bash",
         "torchrun a.py &\nwait\ntorchrun b.py",
+        "trap wait EXIT\ntorchrun a.py &\necho started",
         "torchrun a.py &\necho started\ntail --pid $! -f log\necho done",
     ],
 )
