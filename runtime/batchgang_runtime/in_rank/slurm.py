@@ -61,7 +61,8 @@ def srun(arguments: Sequence[str]) -> int:
         trains = bool(pythons or script.launches)
         stops = trains and topology.stops_at_failure
         is_a_launch = trains and (step.only_on is None or topology.nodes == 1)
-        end = _run_step(step, topology, what if pythons else None, bool(script.launches))
+        python = what if pythons else None
+        end = _run_step(step, topology, python, bool(script.launches), is_a_helper=not is_a_launch)
     except ConfigError as error:
         print(f"srun: {error.full_text}", file=sys.stderr, flush=True)
         _tell(Refusal(str(error), error.advice))
@@ -74,7 +75,9 @@ def srun(arguments: Sequence[str]) -> int:
     return end.code
 
 
-def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: bool) -> StepEnd:
+def _run_step(
+    step: Step, topology: Topology, python: str | None, has_launcher: bool, *, is_a_helper: bool
+) -> StepEnd:
     """`python` is the name of the Python program that it runs."""
     hosts = os.environ["SLURM_JOB_NODELIST"].split(",")
     if step.only_on and step.only_on not in hosts:
@@ -99,7 +102,7 @@ def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: 
             )
         leave_the_gang()
         own = [task_variables(step, 0, 1, n) for n in range(step.tasks)]
-        return run_tasks(step.command, own, is_a_helper=True)
+        return run_tasks(step.command, own, is_a_helper=is_a_helper)
 
     own = [task_variables(step, topology.node_rank, topology.nodes, n) for n in range(step.tasks)]
     if python and not has_launcher:  # a launcher counts itself as a launch
@@ -109,7 +112,7 @@ def _run_step(step: Step, topology: Topology, python: str | None, has_launcher: 
         os.environ.update(
             replace(topology, procs=step.tasks, per_node=False, in_launch=True).to_variable()
         )
-    return run_tasks(step.command, own, is_a_helper=not python and not has_launcher)
+    return run_tasks(step.command, own, is_a_helper=is_a_helper)
 
 
 def _runs_python(command: Sequence[str]) -> bool:

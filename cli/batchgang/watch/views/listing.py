@@ -66,6 +66,7 @@ class Wanted:
 class ListedJob(NamedTuple):
     job: Job
     verdict: Verdict | None
+    is_held: bool
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,8 @@ class Row:
 
 def show_jobs(aws: Aws, cluster: Cluster, wanted: Wanted, as_json: bool) -> None:
     listed, is_cut = list_jobs(aws, cluster, wanted)
-    jobs, verdicts = [job for job, _ in listed], [verdict for _, verdict in listed]
-    held = [is_held(aws, job) for job in jobs]
+    jobs = [each.job for each in listed]
+    verdicts, held = [each.verdict for each in listed], [each.is_held for each in listed]
     rows = list(map(Row, with_nodes(aws, jobs), prices_of(aws, cluster, jobs), verdicts, held))
     terminal = Terminal()
     if as_json:
@@ -113,11 +114,9 @@ def list_jobs(aws: Aws, cluster: Cluster, wanted: Wanted) -> tuple[list[ListedJo
 
     def admitted(jobs: Iterable[Job]) -> Iterator[ListedJob]:
         for job in (each for each in jobs if is_theirs(each.user) and wanted.admits(each)):
-            verdict = _verdict_if_needed(aws, job)
-            if wanted.admits_state(job, verdict) or (
-                "failed" in wanted.states and is_held(aws, job)
-            ):
-                yield ListedJob(job, verdict)
+            verdict, held = _verdict_if_needed(aws, job), is_held(aws, job)
+            if wanted.admits_state(job, verdict) or (held and "failed" in wanted.states):
+                yield ListedJob(job, verdict, held)
 
     # In this order, so that a job that ends in between is in one list or the other.
     active = list(jobs_of(aws, unfinished(aws, queues)))
