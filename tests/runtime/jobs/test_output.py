@@ -67,6 +67,7 @@ open('written', 'w')"""
     (gang.folder / "write").touch()
     wait_until((gang.folder / "written").exists, "the write")
     assert memory_of(run) - before < 5 * 2**20  # a twentieth of the line
+    assert through_local or memory_of(run) < MEMORY_LIMIT  # which is a supervisor's
     (gang.folder / "go").touch()
     assert run.wait() == 0
     assert run.output.count("Z") == 100_000_000
